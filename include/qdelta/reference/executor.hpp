@@ -1,0 +1,63 @@
+// The textbook equations behind the common interface.
+#pragma once
+
+#include <type_traits>
+
+#include "qdelta/core/backward.hpp"
+#include "qdelta/reference/chunk.hpp"
+#include "qdelta/reference/gather.hpp"
+
+namespace qdelta {
+namespace detail {
+
+template <class Real>
+void reference_head(const Problem& problem, Index n, Index head) {
+  constexpr Index kDefaultChunk = 64;
+  const Index chunk = problem.options.chunk > 0 ? problem.options.chunk : kDefaultChunk;
+  const Sequence whole = problem.sequence(n);
+  const Index run = problem.snapshots ? problem.snapshot_every : whole.length();
+  const auto initial = gather_state<Real>(problem, problem.initial, whole.slot, head);
+  reference::Matrix<Real> state;
+  for (Index reader = 0; reader < problem.readers(); ++reader) {
+    state = initial;
+    for (Index done = 0; done < whole.length(); done += run) {
+      const Index begin = whole.begin + done;
+      const Sequence part{whole.row, begin, begin + min_of(run, whole.end - begin), whole.slot};
+      const auto inputs = gather_head<Real>(problem, part, head, reader);
+      scatter<Real>(problem.options.method == Method::chunked
+                        ? reference::chunked(inputs, state, chunk)
+                        : reference::recurrent(inputs, state),
+                    head_rows(problem.out, part, problem.output_head(head, reader)));
+      if (part.length() == run) {
+        scatter(state, problem.snapshots.select(0, n).select(0, done / run).select(0, head));
+      }
+    }
+  }
+  scatter(state, problem.final.select(0, whole.slot).select(0, head));
+}
+
+}  // namespace detail
+
+/// Runs the textbook equations in double, on one thread, whatever `Options::precision` says.
+/// `Method::chunked` selects the chunk equations, and anything else the token loop.
+/// It shares no arithmetic with the fast executors, so that it can judge them.
+struct Reference {
+  static constexpr Device device = Device::cpu;
+
+  // A template, so that only code that calls it pays for compiling Eigen.
+  template <class Real = double>
+  void run(const detail::Problem& problem) const {
+    for (Index n = 0; n < problem.shape.sequences; ++n) {
+      const detail::Sequence sequence = problem.sequence(n);
+      if (sequence.slot < 0) {
+        fill(problem.out.select(0, sequence.row).slice(0, sequence.begin, sequence.end), 0.0);
+        continue;
+      }
+      for (Index head = 0; head < problem.shape.value_heads; ++head) {
+        detail::reference_head<Real>(problem, n, head);
+      }
+    }
+  }
+};
+
+}  // namespace qdelta
