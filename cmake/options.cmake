@@ -1,0 +1,38 @@
+# What to build. As part of another project, or of a Python wheel, that is only what is asked for.
+if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
+  set(standalone ON)
+else()
+  set(standalone OFF)
+endif()
+
+option(QDELTA_TOOLS "Build the qdelta program" ${standalone})
+option(QDELTA_C_LIBRARY "Build libqdelta, the C library" ${standalone})
+option(QDELTA_TESTS "Build the tests" ${standalone})
+option(QDELTA_EXAMPLES "Build the examples" ${standalone})
+option(QDELTA_INSTALL "Add install rules" ${standalone})
+option(QDELTA_BENCHMARKS "Build the benchmarks" OFF)
+option(QDELTA_PYTHON "Build the Python extension" ${SKBUILD})
+option(QDELTA_CUDA "Build the CUDA backend into the compiled parts" OFF)
+option(QDELTA_OPENMP "Use OpenMP if the compiler has it" ON)
+option(QDELTA_FETCH "Download missing libraries into the build folder" ON)
+option(QDELTA_WERROR "Treat warnings in our own code as errors" OFF)
+set(QDELTA_SANITIZE "" CACHE STRING "Sanitizers for our own code, such as address,undefined")
+set(QDELTA_ONLY "" CACHE STRING
+  "Configure only the folders with these names, such as core;cli;examples. Empty means all")
+
+if(PROJECT_IS_TOP_LEVEL)
+  if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "Debug, Release, RelWithDebInfo or None" FORCE)
+  endif()
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+endif()
+
+# These hold for this folder and those below it, not for a project that includes us.
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+if(QDELTA_SANITIZE)
+  add_compile_options(
+    "$<$<COMPILE_LANGUAGE:C,CXX>:-fsanitize=${QDELTA_SANITIZE};-fno-sanitize-recover=all>")
+  add_link_options(-fsanitize=${QDELTA_SANITIZE})
+endif()
