@@ -1,0 +1,154 @@
+// The host's side of the CUDA runtime: errors, the GPU's limits, and memory.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "qdelta/core/config.hpp"
+#include "qdelta/cuda/error.hpp"
+
+namespace qdelta::detail::gpu {
+
+inline void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the caller's next check would find it again
+  throw CudaError(action,
+                  std::string(cudaGetErrorString(status)) + " (" + cudaGetErrorName(status) + ")");
+}
+
+inline int current_ordinal() {
+  int ordinal = 0;
+  check(cudaGetDevice(&ordinal), "find a GPU");
+  return ordinal;
+}
+
+/// Makes a GPU current for a scope.
+class CurrentGpu {
+ public:
+  explicit CurrentGpu(int ordinal) : before_(current_ordinal()), changed_(ordinal != before_) {
+    if (!changed_) return;
+    check(cudaSetDevice(ordinal), ("use GPU " + std::to_string(ordinal)).c_str());
+  }
+  CurrentGpu(const CurrentGpu&) = delete;
+  CurrentGpu& operator=(const CurrentGpu&) = delete;
+  ~CurrentGpu() {
+    if (changed_) cudaSetDevice(before_);
+  }
+
+ private:
+  int before_;
+  bool changed_;
+};
+
+/// What launches have to know about a GPU.
+struct Gpu {
+  int ordinal = 0;
+  int capability = 0;  ///< 80 for compute capability 8.0
+  int multiprocessors = 0;
+  int shared_bytes = 0;  ///< the most that a block may have
+};
+
+inline void require_supported(const Gpu& gpu) {
+  if (gpu.capability >= 80) return;
+  throw CudaError("use GPU " + std::to_string(gpu.ordinal),
+                  "it has compute capability " + std::to_string(gpu.capability / 10) + "." +
+                      std::to_string(gpu.capability % 10) + ", and qdelta needs 8.0 or later");
+}
+
+inline Gpu describe_gpu(int ordinal) {
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, which, ordinal),
+          ("find GPU " + std::to_string(ordinal)).c_str());
+    return value;
+  };
+  const Gpu gpu{ordinal,
+                10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                    attribute(cudaDevAttrComputeCapabilityMinor),
+                attribute(cudaDevAttrMultiProcessorCount),
+                attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+  require_supported(gpu);
+  return gpu;
+}
+
+/// For a scope, lets this thread allocate and free while a stream is being captured.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+struct DeviceFree {
+  void operator()(std::byte* memory) const { cudaFree(memory); }
+};
+using DeviceMemory = std::unique_ptr<std::byte, DeviceFree>;
+
+inline DeviceMemory allocate(Index bytes) {
+  void* memory = nullptr;
+  check(cudaMalloc(&memory, static_cast<std::size_t>(bytes)),
+        ("allocate " + std::to_string(bytes) + " bytes").c_str());
+  return DeviceMemory(static_cast<std::byte*>(memory));
+}
+
+/// Scratch memory that only grows. What a captured graph points to is kept until the end.
+class Workspace {
+ public:
+  [[nodiscard]] Index bytes() const { return bytes_; }
+
+  /// At least `bytes`, for work that is about to be queued on `stream`.
+  std::byte* reserve(Index bytes, cudaStream_t stream) {
+    if (bytes == 0) return memory_.get();
+    cudaStreamCaptureStatus status{};
+    check(cudaStreamIsCapturing(stream, &status), "query the stream");
+    const bool capturing = status != cudaStreamCaptureStatusNone;
+    if (bytes > bytes_) {
+      const RelaxedCapture relaxed;
+      if (captured_ || capturing) {
+        retired_.push_back(std::move(memory_));
+        bytes = max_of(bytes, bytes_ + bytes_ / 2);  // bounds the total that is retired
+      }
+      memory_.reset();
+      bytes_ = 0;
+      captured_ = false;
+      memory_ = allocate(bytes);
+      bytes_ = bytes;
+    }
+    captured_ = captured_ || capturing;
+    return memory_.get();
+  }
+
+ private:
+  DeviceMemory memory_;
+  Index bytes_ = 0;
+  bool captured_ = false;
+  std::vector<DeviceMemory> retired_;
+};
+
+/// Deals out a workspace. Without a base it only counts.
+class Arena {
+ public:
+  explicit Arena(std::byte* base = nullptr) : base_(base) {}
+
+  template <class T>
+  T* take(Index count) {
+    const Index at = used_;
+    used_ += round_up(count * Index{sizeof(T)}, 256);
+    return base_ != nullptr ? reinterpret_cast<T*>(base_ + at) : nullptr;
+  }
+  [[nodiscard]] Index used() const { return used_; }
+
+ private:
+  std::byte* base_;
+  Index used_ = 0;
+};
+
+}  // namespace qdelta::detail::gpu

@@ -1,0 +1,66 @@
+// The CUDA backend, precompiled, for code that is built without nvcc.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+
+#include "qdelta/core/problem.hpp"
+#include "qdelta/cuda/error.hpp"
+
+namespace qdelta {
+
+class Cuda;
+
+namespace runtime {
+
+/// Why the GPU with this ordinal cannot be used, or an empty string if it can.
+std::string cuda_obstacle(int ordinal = 0);
+
+/// `qdelta::Cuda` on a chosen GPU: device views, queued on a `cudaStream_t`. Use one executor for
+/// each stream, because its workspace serves one call at a time. Throws `CudaError`.
+class CudaExecutor {
+ public:
+  static constexpr Device device = Device::cuda;
+
+  explicit CudaExecutor(void* stream = nullptr, int ordinal = 0);
+  CudaExecutor(CudaExecutor&&) noexcept;
+  CudaExecutor& operator=(CudaExecutor&&) noexcept;
+  ~CudaExecutor();
+
+  void run(const detail::Problem& problem);
+  /// Grows the workspace to what `run(problem)` needs.
+  void reserve(const detail::Problem& problem);
+  [[nodiscard]] std::size_t workspace_bytes() const;
+
+ private:
+  std::unique_ptr<Cuda> cuda_;
+};
+
+/// Takes views of host memory: copies them to the GPU, computes there, and copies the results back.
+class StagedCuda {
+ public:
+  static constexpr Device device = Device::cpu;
+
+  struct Settings {
+    int ordinal = 0;
+    Index repeat = 1;  ///< runs of each call, all from the same inputs, for timing
+  };
+
+  StagedCuda() : StagedCuda(Settings{}) {}
+  explicit StagedCuda(const Settings& settings);
+
+  void run(const detail::Problem& problem);
+  /// The GPU's time for the fastest run of the last call, without the copies.
+  [[nodiscard]] double seconds() const { return seconds_; }
+  /// The GPU's name.
+  [[nodiscard]] std::string name() const;
+
+ private:
+  Settings settings_;
+  CudaExecutor executor_;
+  double seconds_ = 0;
+};
+
+}  // namespace runtime
+}  // namespace qdelta
