@@ -2,9 +2,7 @@
 // D_ij = Diag(α_{j+1} ⋯ α_i) is the decay between two tokens, and Γ_i that since the chunk began.
 #pragma once
 
-#include <string>
-
-#include "qdelta/core/error.hpp"
+#include "qdelta/reference/by_chunks.hpp"
 #include "qdelta/reference/recurrence.hpp"
 
 namespace qdelta::reference {
@@ -70,14 +68,9 @@ Matrix<Scalar> chunk_step(const Head<Scalar>& head, const Chunk<Scalar>& c, Matr
 /// What `recurrent` computes, `size` tokens at a time.
 template <class Scalar>
 Matrix<Scalar> chunked(const Head<Scalar>& head, Matrix<Scalar>& state, Index size) {
-  if (size < 1) throw Error("chunk", "1 or more", std::to_string(size));
-  Matrix<Scalar> out(head.length(), state.cols());
-  for (Index begin = 0, count = 0; begin < head.length(); begin += count) {
-    count = detail::min_of(size, head.length() - begin);
-    const Head<Scalar> part = head.tokens(begin, begin + count);
-    out.middleRows(begin, count) = chunk_step(part, chunk_matrices(part), state);
-  }
-  return out;
+  return by_chunks(head, size, [&](const Head<Scalar>& part) {
+    return chunk_step(part, chunk_matrices(part), state);
+  });
 }
 
 }  // namespace qdelta::reference

@@ -1,9 +1,8 @@
 // The textbook equations behind the common interface.
 #pragma once
 
-#include <type_traits>
-
 #include "qdelta/core/backward.hpp"
+#include "qdelta/reference/backward.hpp"
 #include "qdelta/reference/chunk.hpp"
 #include "qdelta/reference/gather.hpp"
 
@@ -57,6 +56,11 @@ struct Reference {
         detail::reference_head<Real>(problem, n, head);
       }
     }
+  }
+
+  template <class Real = double>
+  void run(const detail::BackwardProblem& problem) const {
+    detail::ReferenceBackward<Real>(problem).run();
   }
 };
 

@@ -1,0 +1,137 @@
+// The chunk loop.
+#pragma once
+
+#include "qdelta/cpu/panel.hpp"
+
+namespace qdelta::detail::cpu {
+
+/// Takes a task's heads through each chunk together, so that they share its packed q and k.
+template <class S>
+class ChunkedKernel {
+  using Real = typename S::Real;
+  static constexpr Index kPanel = kTileWidth<S>;
+
+ public:
+  ChunkedKernel(const Problem& problem, const Task& task, Arena& arena)
+      : problem_(problem),
+        task_(task),
+        width_(round_up(task.columns, kPanel)),
+        chunk_(problem, arena, Erasing::shared),
+        stages_(chunk_, problem, ahead_),
+        z_(arena.take_rows<Real>(chunk_size(problem), width_)),
+        out_(arena.take_rows<Real>(chunk_size(problem), width_)),
+        spare_{arena.take<Real>(chunk_size(problem) * kPanel), kPanel},
+        states_(arena.take<Real>(task.heads * problem.shape.key_dim * width_)) {}
+
+  void run(const Sequence& sequence) {
+    for (Index member = 0; member < task_.heads; ++member) {
+      state(member).read(own_columns(state_block(problem_.initial, sequence.slot, head(member))));
+    }
+    for (Tokens tokens = chunk_at(sequence, sequence.begin); tokens.count > 0;) {
+      const Tokens next = chunk_at(sequence, tokens.first + tokens.count);
+      for (Index member = 0; member < task_.heads; ++member) {
+        const bool last = member + 1 == task_.heads;
+        queue_prefetch(last ? next : tokens, last ? 0 : member + 1);
+        run_chunk(tokens, member);
+        save_snapshot(next.first - sequence.begin, member);
+      }
+      tokens = next;
+    }
+    for (Index member = 0; member < task_.heads; ++member) {
+      state(member).write(own_columns(state_block(problem_.final, sequence.slot, head(member))));
+    }
+  }
+
+ private:
+  [[nodiscard]] Index head(Index member) const {
+    return value_head_at(problem_, task_.first_place + member);
+  }
+
+  [[nodiscard]] PanelState<S> state(Index member) const {
+    const Index keys = problem_.shape.key_dim;
+    return {states_ + member * keys * width_, keys, width_};
+  }
+
+  template <class Void>
+  [[nodiscard]] BasicBlock<Void> own_columns(const BasicBlock<Void>& block) const {
+    return block.some_columns(task_.first_column, task_.columns);
+  }
+
+  /// A chunk ends with its sequence, and where a snapshot is due.
+  [[nodiscard]] Tokens chunk_at(const Sequence& sequence, Index first) const {
+    Index count = min_of(chunk_size(problem_), sequence.end - first);
+    if (problem_.snapshots) {
+      const Index every = problem_.snapshot_every;
+      count = min_of(count, every - (first - sequence.begin) % every);
+    }
+    return {sequence.row, first, count};
+  }
+
+  void save_snapshot(Index done, Index member) const {
+    if (!problem_.snapshots || done % problem_.snapshot_every != 0) return;
+    const Index entry = done / problem_.snapshot_every - 1;
+    state(member).write(
+        own_columns(state_block(problem_.snapshots, task_.sequence, entry, head(member))));
+  }
+
+  void queue_prefetch(Tokens tokens, Index member) {
+    ahead_.clear();
+    if (tokens.count == 0) return;
+    const Index h = head(member);
+    const Index out_head = problem_.output_head(h);
+    if (member == 0) {
+      ahead_.add(token_block(problem_.k, tokens, problem_.key_head(h)));
+      ahead_.add(token_block(problem_.q, tokens, problem_.query_head(out_head)));
+    }
+    if (problem_.x) ahead_.add(token_block(problem_.x, tokens, problem_.x_head(h)));
+    if (chunk_.per_key()) ahead_.add(token_block(problem_.log_decay.values, tokens, h));
+    ahead_.add(own_columns(token_block(problem_.v, tokens, h)));
+    ahead_.add(own_columns(token_block(problem_.out, tokens, out_head)));
+    ahead_.spread_over(width_ / kPanel * stages_.steps_per_panel());
+  }
+
+  void run_chunk(Tokens tokens, Index member) {
+    const Index h = head(member);
+    const Index readers = problem_.readers();
+    Pack<S>::read(own_columns(token_block(problem_.v, tokens, h)), z_, width_);
+    for (Index reader = 0; reader < readers; ++reader) {
+      chunk_.prepare(tokens, h, reader);
+      const bool solves = reader == 0 && chunk_.erases();
+      if (reader == 0 && !solves && problem_.beta) scale_values();
+      for (Index column = 0; column < width_; column += kPanel) {
+        const Rows<Real> panel = state(member).panel(column);
+        const Rows<Real> z = z_.from(0, column);
+        if (solves) {
+          stages_.solve_and_read(panel, z, out_.from(0, column));
+        } else {
+          stages_.read(panel, z, out_.from(0, column));
+        }
+        if (reader + 1 == readers) stages_.advance(panel, z, panel, spare_);
+      }
+      const Index out_head = problem_.output_head(h, reader);
+      Pack<S>::write(out_, own_columns(token_block(problem_.out, tokens, out_head)));
+    }
+  }
+
+  /// With x = 0 there is nothing to solve: Z = Diag(β) V.
+  void scale_values() {
+    for (Index i = 0; i < chunk_.count; ++i) {
+      for (Index at = 0; at < width_; at += S::kLanes) {
+        S::store(z_[i] + at, S::load(z_[i] + at) * typename S::Vec(chunk_.beta[i]));
+      }
+    }
+  }
+
+  const Problem& problem_;
+  const Task& task_;
+  Index width_;
+  Prefetcher ahead_;
+  Chunk<S> chunk_;
+  PanelStages<S> stages_;
+  Rows<Real> z_;
+  Rows<Real> out_;
+  Rows<Real> spare_;
+  Real* states_;
+};
+
+}  // namespace qdelta::detail::cpu

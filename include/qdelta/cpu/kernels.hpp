@@ -1,0 +1,48 @@
+// The entry points of one instruction set's kernels.
+#pragma once
+
+#include "qdelta/cpu/backward.hpp"
+#include "qdelta/cpu/chunked.hpp"
+#include "qdelta/cpu/recurrent.hpp"
+
+namespace qdelta::detail::cpu {
+
+/// Each returns the bytes of scratch that the task needs, and runs it unless `scratch` is null.
+template <class Isa>
+struct Kernels {
+  static const char* name() { return Isa::kName; }
+
+  static Index forward(const Problem& problem, const Task& task, std::byte* scratch) {
+    return problem.options.precision == Precision::f64
+               ? forward_in<Simd<double, Isa>>(problem, task, scratch)
+               : forward_in<Simd<float, Isa>>(problem, task, scratch);
+  }
+
+  static Index backward(const BackwardProblem& problem, const BackwardTask& task,
+                        std::byte* scratch) {
+    const Sequence sequence = problem.forward.sequence(task.sequence);
+    return problem.forward.options.precision == Precision::f64
+               ? launch<BackwardKernel<Simd<double, Isa>>>(problem, task, sequence, scratch)
+               : launch<BackwardKernel<Simd<float, Isa>>>(problem, task, sequence, scratch);
+  }
+
+ private:
+  template <class S>
+  static Index forward_in(const Problem& problem, const Task& task, std::byte* scratch) {
+    const Sequence sequence = problem.sequence(task.sequence);
+    return runs_chunked(problem, sequence.length())
+               ? launch<ChunkedKernel<S>>(problem, task, sequence, scratch)
+               : launch<RecurrentKernel<S>>(problem, task, sequence, scratch);
+  }
+
+  template <class Kernel, class Call, class Work>
+  static Index launch(const Call& call, const Work& task, const Sequence& sequence,
+                      std::byte* scratch) {
+    Arena arena(scratch);
+    Kernel kernel(call, task, arena);
+    if (scratch != nullptr) kernel.run(sequence);
+    return arena.used();
+  }
+};
+
+}  // namespace qdelta::detail::cpu

@@ -1,0 +1,90 @@
+// Reads a call's vectors and gates into scratch rows, as the recurrence wants them.
+#pragma once
+
+#include "qdelta/cpu/task.hpp"
+#include "qdelta/simd/pack.hpp"
+
+namespace qdelta::detail::cpu {
+
+template <class S>
+class Operands {
+  using Real = typename S::Real;
+  using Vec = typename S::Vec;
+
+ public:
+  explicit Operands(const Problem& problem)
+      : problem_(problem), key_width_(round_up(problem.shape.key_dim, S::kLanes)) {}
+
+  /// K, padded to whole vectors.
+  [[nodiscard]] Index key_width() const { return key_width_; }
+
+  /// Rows of q or k. `factors`, if given, gets what normalisation multiplied each by.
+  void read_normalised(const View& tensor, Tokens tokens, Index head, Rows<Real> to,
+                       Real* factors = nullptr) const {
+    read_plain(tensor, tokens, head, to);
+    if (!problem_.l2norm) return;
+    for (Index t = 0; t < tokens.count; ++t) {
+      const Real squares = S::dot(to[t], to[t], key_width_) + Real(kL2Epsilon);
+      const Real factor = Real(1 / __builtin_sqrt(double{squares}));
+      for (Index d = 0; d < key_width_; d += S::kLanes) {
+        S::store(to[t] + d, S::load(to[t] + d) * Vec(factor));
+      }
+      if (factors != nullptr) factors[t] = factor;
+    }
+  }
+
+  void read_plain(const View& tensor, Tokens tokens, Index head, Rows<Real> to) const {
+    Pack<S>::read(token_block(tensor, tokens, head), to, key_width_);
+  }
+
+  /// β, λ, or g per head: one number for each token.
+  static void read_gate(const Gate& gate, Tokens tokens, Index head, Real if_absent, Real* to) {
+    const Index width = round_up(tokens.count, S::kLanes);
+    if (!gate) return Pack<S>::fill({to, 0}, 1, width, if_absent);
+    Pack<S>::read(gate_block(gate.values, tokens, head), {to, 0}, width);
+    for (Index t = 0; gate.form != GateForm::plain && t < tokens.count; ++t) {
+      to[t] = gate.at<Real>(tokens.row, tokens.first + t, head);
+    }
+  }
+
+  /// g per key. `spare` is a row of scratch.
+  void read_key_gates(Tokens tokens, Index head, Rows<Real> to, Real* spare) const {
+    const Gate& gate = problem_.log_decay;
+    read_plain(gate.values, tokens, head, to);
+    if (gate.form == GateForm::plain) return;
+    Vec rate = S::zero();
+    if (gate.form == GateForm::softplus_decay) {
+      rate = Vec(Real(-__builtin_exp(gate.a_log.get(head))));
+      const View& bias = gate.dt_bias;
+      Pack<S>::fill({spare, 0}, 1, key_width_, 0);
+      Pack<S>::read(
+          block_at(bias, bias.offset(head), 1, problem_.shape.key_dim, 0, bias.strides[1]),
+          {spare, 0}, key_width_);
+    }
+    for (Index t = 0; t < tokens.count; ++t) {
+      for (Index d = 0; d < key_width_; d += S::kLanes) {
+        const Vec stored = S::load(to[t] + d);
+        S::store(to[t] + d, gate.form == GateForm::linear_decay
+                                ? xsimd::log(stored)
+                                : rate * softplus(stored + S::load(spare + d)));
+      }
+    }
+  }
+
+  /// In place, over whole vectors.
+  static void exponentiate(Real* values, Index count) {
+    for (Index at = 0; at < count; at += S::kLanes) {
+      S::store(values + at, S::exp(S::load(values + at)));
+    }
+  }
+
+ private:
+  static Vec softplus(Vec a) {
+    return xsimd::select(a < S::zero(), S::zero(), a) + xsimd::log1p(S::exp(-xsimd::abs(a)));
+  }
+
+  const Problem& problem_;
+  Index key_width_;
+};
+
+}  // namespace qdelta::detail::cpu

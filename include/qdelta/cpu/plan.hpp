@@ -1,0 +1,84 @@
+// Cuts a forward call into tasks. No cut changes a bit of the result: heads are independent, and
+// so are the columns of a state.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "qdelta/cpu/task.hpp"
+
+namespace qdelta::detail::cpu {
+
+/// Threads that are worth waking for this many tokens of a call.
+inline int useful_threads(const Shape& shape, Index tokens, int threads) {
+  const double work = double(tokens) * double(shape.output_heads()) * double(shape.key_dim) *
+                      double(shape.value_dim);
+  return static_cast<int>(std::clamp(work / kWorkPerThread, 1.0, double(threads)));
+}
+
+class Plan {
+ public:
+  Index longest_sequence = 0;
+  Index shortest_sequence = 0;
+  int threads = 1;
+
+  Plan(const Problem& problem, int available_threads) : shape_(problem.shape) {
+    Index longest = 0;
+    Index shortest = shape_.tokens + 1;
+    for (Index n = 0; n < (problem.cu_seqlens ? shape_.sequences : 1); ++n) {
+      const Index length = problem.sequence(n).length();
+      if (length > longest) longest_sequence = n;
+      if (length < shortest) shortest_sequence = n;
+      longest = max_of(longest, length);
+      shortest = min_of(shortest, length);
+    }
+    const Index tokens = shape_.batch * shape_.tokens;
+    threads = useful_threads(shape_, max_of(tokens, shape_.sequences), available_threads);
+    choose_cut(problem, double(max_of(tokens, 1)) / double(max_of(longest, 1)));
+  }
+
+  [[nodiscard]] Index count() const { return shape_.sequences * per_sequence(); }
+  [[nodiscard]] Index per_sequence() const { return shape_.value_heads / heads_ * slices(); }
+
+  [[nodiscard]] Task task(Index index) const {
+    const Index within = index % per_sequence();
+    const Index first_column = within % slices() * columns_;
+    return {.sequence = index / per_sequence(),
+            .first_place = within / slices() * heads_,
+            .heads = heads_,
+            .first_column = first_column,
+            .columns = min_of(columns_, shape_.value_dim - first_column)};
+  }
+
+ private:
+  [[nodiscard]] Index slices() const { return ceil_div(shape_.value_dim, columns_); }
+
+  /// Large tasks share more work, and small ones fill more threads. Takes the cut that finishes
+  /// first, counting the batch as `sequences` copies of its longest sequence.
+  void choose_cut(const Problem& problem, double sequences) {
+    const Index group = shape_.value_heads / shape_.key_heads;
+    const Index element = problem.options.precision == Precision::f64 ? 8 : 4;
+    const Index grains = ceil_div(shape_.value_dim, kColumnGrain);
+    double best = HUGE_VAL;
+    for (Index heads = min_of(group, kLargestGroup); heads >= 1; --heads) {
+      if (group % heads != 0) continue;
+      for (Index slices = 1; slices <= min_of(grains, threads); ++slices) {
+        const Index columns = ceil_div(grains, slices) * kColumnGrain;
+        if (heads > 1 && heads * shape_.key_dim * columns * element > kGroupStateBytes) continue;
+        const Index each = shape_.value_heads / heads * ceil_div(shape_.value_dim, columns);
+        const double rounds = std::ceil(sequences * double(each) / threads);
+        const double time = rounds * double(heads * columns + kSharedWorkInColumns);
+        if (time >= best) continue;
+        best = time;
+        heads_ = heads;
+        columns_ = columns;
+      }
+    }
+  }
+
+  Shape shape_;
+  Index heads_ = 1;
+  Index columns_ = 1;
+};
+
+}  // namespace qdelta::detail::cpu

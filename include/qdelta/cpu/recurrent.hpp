@@ -1,0 +1,174 @@
+// The token loop.
+#pragma once
+
+#include "qdelta/cpu/operands.hpp"
+#include "qdelta/cpu/step.hpp"
+
+namespace qdelta::detail::cpu {
+
+template <class S>
+class RecurrentKernel {
+  using Real = typename S::Real;
+  using Vec = typename S::Vec;
+
+ public:
+  RecurrentKernel(const Problem& problem, const Task& task, Arena& arena)
+      : problem_(problem),
+        task_(task),
+        operands_(problem),
+        width_(round_up(task.columns, S::kLanes)),
+        placement_(placement_of(problem)) {
+    const Index keys = operands_.key_width();
+    token_ = {.q = arena.take<Real>(keys),
+              .k = arena.take<Real>(keys),
+              .v = arena.take<Real>(width_),
+              .alpha = arena.take<Real>(keys),
+              .decayed_x = problem.eraser == Eraser::none ? nullptr : arena.take<Real>(keys),
+              .beta = 1,
+              .scale = static_cast<Real>(problem.scale),
+              .out = arena.take<Real>(width_)};
+    spare_ = arena.take<Real>(keys);
+    if (placement_ == Placement::copy) copy_ = arena.take_rows<Real>(problem.shape.key_dim, width_);
+  }
+
+  void run(const Sequence& sequence) {
+    for (Index place = task_.first_place; place < task_.first_place + task_.heads; ++place) {
+      run_head(sequence, value_head_at(problem_, place), state_after(place));
+    }
+  }
+
+ private:
+  /// Where the state is while the tokens pass: in the caller's memory if vectors fit it.
+  enum class Placement : std::uint8_t { key_major, value_major, copy };
+
+  static Placement placement_of(const Problem& problem) {
+    const View& from = problem.initial;
+    const MutableView& to = problem.final;
+    const bool alike = from && to && from.dtype == dtype_of<Real> && to.dtype == dtype_of<Real>;
+    if (!alike || problem.shape.value_dim % S::kLanes != 0) return Placement::copy;
+    if (from.strides[3] == 1 && to.strides[3] == 1) return Placement::key_major;
+    const bool by_value = from.strides[2] == 1 && to.strides[2] == 1 && problem.readers() == 1;
+    return by_value && problem.shape.key_dim % S::kLanes == 0 ? Placement::value_major
+                                                              : Placement::copy;
+  }
+
+  template <class Void>
+  [[nodiscard]] BasicBlock<Void> own_columns(const BasicBlock<Void>& block) const {
+    return block.some_columns(task_.first_column, task_.columns);
+  }
+
+  /// The address of the state that this thread will most likely want next.
+  [[nodiscard]] std::intptr_t state_after(Index place) const {
+    const bool wraps = place + 1 == problem_.shape.value_heads;
+    const Index n = task_.sequence + (wraps ? 1 : 0);
+    const Index slot = n < problem_.shape.sequences ? problem_.sequence(n).slot : -1;
+    if (slot < 0) return 0;
+    const Index head = value_head_at(problem_, wraps ? 0 : place + 1);
+    return reinterpret_cast<std::intptr_t>(state_block(problem_.initial, slot, head).data);
+  }
+
+  void run_head(const Sequence& sequence, Index head, std::intptr_t next) {
+    const Block initial = own_columns(state_block(problem_.initial, sequence.slot, head));
+    const MutableBlock final = own_columns(state_block(problem_.final, sequence.slot, head));
+    Rows<const Real> from{copy_.data, copy_.stride};
+    Rows<Real> state = copy_;
+    if (placement_ != Placement::copy) {
+      const bool by_key = placement_ == Placement::key_major;
+      from = {static_cast<const Real*>(initial.data),
+              by_key ? initial.row_stride : initial.column_stride};
+      state = {static_cast<Real*>(final.data), by_key ? final.row_stride : final.column_stride};
+      // Only read from: Rows has no const form for the packer to take.
+      if (sequence.length() == 0) save({const_cast<Real*>(from.data), from.stride}, final);
+    } else if (initial) {
+      Pack<S>::read(initial, state, width_);
+    } else {
+      Pack<S>::fill(state, problem_.shape.key_dim, width_, 0);
+    }
+
+    for (Index done = 1; done <= sequence.length(); ++done) {
+      const Tokens token{sequence.row, sequence.begin + done - 1, 1};
+      const bool look_ahead = done == sequence.length() && next != 0;
+      read_token(token, head);
+      advance(from, state, look_ahead ? next : reinterpret_cast<std::intptr_t>(state.data));
+      from = {state.data, state.stride};
+      write_outputs(token, head, state);
+      if (problem_.snapshots && done % problem_.snapshot_every == 0) {
+        const Index entry = done / problem_.snapshot_every - 1;
+        save(state, own_columns(state_block(problem_.snapshots, task_.sequence, entry, head)));
+      }
+    }
+    if (placement_ == Placement::copy) save(state, final);
+  }
+
+  void save(Rows<Real> state, const MutableBlock& to) const {
+    Pack<S>::write(state, placement_ == Placement::value_major ? to.transposed() : to);
+  }
+
+  void advance(Rows<const Real> from, Rows<Real> to, std::intptr_t next) const {
+    Step<S> step(token_, problem_.shape.key_dim, width_, next);
+    if (placement_ == Placement::value_major) return step.value_major(from, to);
+    step.key_major(from, to);
+  }
+
+  void read_query(Tokens token, Index head, Index reader) {
+    const Index query_head = problem_.query_head(problem_.output_head(head, reader));
+    operands_.read_normalised(problem_.q, token, query_head, {token_.q, 0});
+  }
+
+  static Real gate_or(const Gate& gate, Tokens token, Index head, Real if_absent) {
+    return gate ? gate.at<Real>(token.row, token.first, head) : if_absent;
+  }
+
+  void read_token(Tokens token, Index head) {
+    const Index keys = operands_.key_width();
+    read_query(token, head, 0);
+    operands_.read_normalised(problem_.k, token, problem_.key_head(head), {token_.k, 0});
+    Pack<S>::read(own_columns(token_block(problem_.v, token, head)), {token_.v, 0}, width_);
+    token_.beta = gate_or(problem_.beta, token, head, 1);
+    if (problem_.decay == Decay::per_key) {
+      operands_.read_key_gates(token, head, {token_.alpha, 0}, spare_);
+      Operands<S>::exponentiate(token_.alpha, keys);
+    } else {
+      const double g = gate_or(problem_.log_decay, token, head, 0);
+      Pack<S>::fill({token_.alpha, 0}, 1, keys, static_cast<Real>(__builtin_exp(g)));
+    }
+    if (problem_.eraser == Eraser::none) return;
+
+    const Real* x = token_.k;
+    if (problem_.eraser == Eraser::given) {
+      operands_.read_plain(problem_.x, token, problem_.x_head(head), {spare_, 0});
+      x = spare_;
+    }
+    const Vec lambda(gate_or(problem_.lambda, token, head, 0));
+    for (Index d = 0; d < keys; d += S::kLanes) {
+      Vec entry = S::load(x + d);
+      if (problem_.lambda) entry = S::fma(lambda, S::load(token_.q + d), entry);  // x = k + λq
+      S::store(token_.decayed_x + d, entry * S::load(token_.alpha + d));
+    }
+  }
+
+  /// The step left the first reader's output. Further query heads read the new state.
+  void write_outputs(Tokens token, Index head, Rows<Real> state) {
+    for (Index reader = 0; reader < problem_.readers(); ++reader) {
+      if (reader > 0) {
+        read_query(token, head, reader);
+        for (Index d = 0; d < problem_.shape.key_dim; ++d) token_.q[d] *= token_.scale;
+        multiply<S>(Rows<Real>{token_.q, 0}, state, 1, width_, problem_.shape.key_dim,
+                    Rows<Real>{token_.out, 0});
+      }
+      const Index out_head = problem_.output_head(head, reader);
+      Pack<S>::write({token_.out, 0}, own_columns(token_block(problem_.out, token, out_head)));
+    }
+  }
+
+  const Problem& problem_;
+  const Task& task_;
+  Operands<S> operands_;
+  Index width_;
+  Placement placement_;
+  Token<Real> token_;
+  Real* spare_;
+  Rows<Real> copy_;
+};
+
+}  // namespace qdelta::detail::cpu

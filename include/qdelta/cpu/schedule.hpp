@@ -1,0 +1,79 @@
+// Runs tasks on threads. Only this file knows OpenMP.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <vector>
+
+#include "qdelta/core/tensor.hpp"
+#include "qdelta/simd/float_mode.hpp"
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+// Units built with and without OpenMP can meet in one program.
+#ifdef _OPENMP
+#define QDELTA_THREADING threaded
+#else
+#define QDELTA_THREADING serial
+#endif
+
+namespace qdelta::detail::cpu {
+inline namespace QDELTA_THREADING {
+
+class Scheduler {
+ public:
+  /// `requested` is 0 for as many as OpenMP would use.
+  static int usable_threads([[maybe_unused]] int requested) {
+#ifdef _OPENMP
+    return requested > 0 ? requested : omp_get_max_threads();
+#else
+    return 1;
+#endif
+  }
+
+  [[nodiscard]] Index scratch_bytes() const {
+    return static_cast<Index>(scratch_.size() * sizeof(CacheLine));
+  }
+
+  /// Calls `work(task, scratch)` for each task below `count`, with `bytes` of scratch to itself.
+  /// Memory is allocated first, so a failure to get it leaves everything as it was.
+  template <class Work>
+  void run(Index count, int threads, Index bytes, Work work) {
+    if (count == 0) return;
+    threads = static_cast<int>(min_of(threads, count));
+    const Index lines = max_of(ceil_div(bytes, sizeof(CacheLine)), 1);
+    if (const auto needed = static_cast<std::size_t>(lines * threads); needed > scratch_.size()) {
+      scratch_ = std::vector<CacheLine>(needed);
+    }
+    // Threads take runs of neighbouring tasks, which suits prefetching, as they become free.
+    const Index grain = max_of(count / (Index{threads} * kTurnsPerThread), 1);
+    std::atomic<Index> next{0};
+    const auto serve = [&](Index thread) {
+      const KernelFloatMode mode;
+      auto* scratch = reinterpret_cast<std::byte*>(scratch_.data() + thread * lines);
+      for (Index first = 0; (first = next.fetch_add(grain, std::memory_order_relaxed)) < count;) {
+        for (Index task = first; task < min_of(first + grain, count); ++task) work(task, scratch);
+      }
+    };
+#ifdef _OPENMP
+    if (threads > 1) {
+#pragma omp parallel num_threads(threads)
+      serve(omp_get_thread_num());
+      return;
+    }
+#endif
+    serve(0);
+  }
+
+ private:
+  static constexpr Index kTurnsPerThread = 32;
+  /// Enough for a decode step on the usual heads, so that even the first one allocates nothing.
+  static constexpr std::size_t kInitialLines = 2048;
+
+  std::vector<CacheLine> scratch_{kInitialLines};
+};
+
+}  // namespace QDELTA_THREADING
+}  // namespace qdelta::detail::cpu

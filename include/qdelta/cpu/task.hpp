@@ -1,0 +1,111 @@
+// What the scheduler hands to a kernel.
+#pragma once
+
+#include <cstddef>
+
+#include "qdelta/core/problem.hpp"
+#include "qdelta/cpu/tuning.hpp"
+#include "qdelta/simd/rows.hpp"
+
+namespace qdelta::detail::cpu {
+
+/// Some columns of the states of some heads, over one whole sequence.
+struct Task {
+  Index sequence = 0;
+  Index first_place = 0;  ///< in the order of `value_head_at`
+  Index heads = 1;
+  Index first_column = 0;
+  Index columns = 0;
+};
+
+/// One of `groups` sets of output heads that share no q or k with the rest, over one sequence.
+/// One thread sums their gradients, in a fixed order.
+struct BackwardTask {
+  Index sequence = 0;
+  Index group = 0;
+  Index groups = 1;
+};
+
+/// Orders the value heads so that those which share a key head are neighbours.
+QDELTA_INLINE Index value_head_at(const Problem& problem, Index place) {
+  const Shape& shape = problem.shape;
+  if (problem.head_map == HeadMap::interleaved) return place;
+  const Index group = shape.value_heads / shape.key_heads;
+  return problem.sharing_head(place / group, place % group, shape.value_heads, shape.key_heads);
+}
+
+QDELTA_INLINE Index chunk_size(const Problem& problem) {
+  if (problem.options.method == Method::recurrent) return 1;
+  return problem.options.chunk > 0 ? min_of(problem.options.chunk, kLargestChunk) : kDefaultChunk;
+}
+
+/// The choice depends on this sequence's length alone, so its result does not depend on the batch.
+QDELTA_INLINE bool runs_chunked(const Problem& problem, Index length) {
+  if (problem.options.method != Method::automatic) return problem.options.method == Method::chunked;
+  return (problem.snapshots ? min_of(length, problem.snapshot_every) : length) >=
+         kShortestChunkedRun;
+}
+
+/// Consecutive tokens of one row of the batch.
+struct Tokens {
+  Index row;
+  Index first;
+  Index count;
+};
+
+/// The tokens × D block of one head in a [B, T, H, D] tensor.
+template <class Void>
+QDELTA_INLINE BasicBlock<Void> token_block(const BasicView<Void>& tensor, Tokens tokens,
+                                           Index head) {
+  return block_at(tensor, tensor.offset(tokens.row, tokens.first, head), tokens.count,
+                  tensor.shape[3], tensor.strides[1], tensor.strides[3]);
+}
+
+/// The 1 × tokens block of one head in a [B, T, H] tensor.
+template <class Void>
+QDELTA_INLINE BasicBlock<Void> gate_block(const BasicView<Void>& tensor, Tokens tokens,
+                                          Index head) {
+  return block_at(tensor, tensor.offset(tokens.row, tokens.first, head), 1, tokens.count, 0,
+                  tensor.strides[1]);
+}
+
+/// The K × V block at the given leading indices of a tensor of states.
+template <class Void, class... Indices>
+QDELTA_INLINE BasicBlock<Void> state_block(const BasicView<Void>& states, Indices... index) {
+  constexpr int kAxis = sizeof...(index);
+  return block_at(states, states.offset(index...), states.shape[kAxis], states.shape[kAxis + 1],
+                  states.strides[kAxis], states.strides[kAxis + 1]);
+}
+
+/// Deals out one thread's scratch memory. With none to deal, it only measures: a kernel's
+/// constructor is thus the one statement of what it needs.
+class Arena {
+ public:
+  static constexpr Index kLine = 64;
+
+  QDELTA_INLINE explicit Arena(std::byte* memory = nullptr) : memory_(memory) {}
+
+  template <class Real>
+  QDELTA_INLINE Real* take(Index count) {
+    const Index start = used_;
+    used_ += round_up(count * Index{sizeof(Real)}, kLine);
+    return memory_ == nullptr ? nullptr : reinterpret_cast<Real*>(memory_ + start);
+  }
+
+  /// Rows start on cache lines, an odd number apart, so that a column spreads over the cache's
+  /// sets.
+  template <class Real>
+  QDELTA_INLINE Rows<Real> take_rows(Index rows, Index width) {
+    constexpr Index kPerLine = kLine / Index{sizeof(Real)};
+    const Index stride = (ceil_div(width, kPerLine) | 1) * kPerLine;
+    return {take<Real>(rows * stride), stride};
+  }
+
+  [[nodiscard]] QDELTA_INLINE Index used() const { return used_; }
+
+ private:
+  std::byte* memory_;
+  Index used_ = 0;
+};
+
+}  // namespace qdelta::detail::cpu

@@ -1,0 +1,28 @@
+// The CPU's tuning choices. docs/cpu.md gives the reason for each.
+#pragma once
+
+#include "qdelta/core/config.hpp"
+
+namespace qdelta::detail::cpu {
+
+/// Work within a chunk grows with its square, and work on the state does not shrink with it.
+inline constexpr Index kDefaultChunk = 16;
+/// Larger requests are cut to this, which bounds the scratch memory.
+inline constexpr Index kLargestChunk = 256;
+/// Shorter runs go token by token: packing the state would cost more than chunking saves.
+inline constexpr Index kShortestChunkedRun = 6;
+
+/// Value heads that share a key head run together, as long as their states fit in L2.
+inline constexpr Index kGroupStateBytes = Index{256} << 10;
+inline constexpr Index kLargestGroup = 4;
+/// Threads share a head by columns of its state, in multiples of the widest tile.
+inline constexpr Index kColumnGrain = 32;
+/// Packing q and k and their Gram matrices cost as much as this many columns of a state.
+inline constexpr Index kSharedWorkInColumns = 16;
+/// State elements times tokens that make another thread worth waking.
+inline constexpr double kWorkPerThread = 4e5;
+
+/// A backward pass keeps this many bytes of states per thread before it starts to recompute them.
+inline constexpr Index kKeptStateBytes = Index{16} << 20;
+
+}  // namespace qdelta::detail::cpu

@@ -1,0 +1,130 @@
+// The register tile that does every matrix product.
+#pragma once
+
+#include <type_traits>
+
+#include "qdelta/simd/rows.hpp"
+#include "qdelta/simd/vector.hpp"
+
+namespace qdelta::detail {
+
+/// A full tile is this many rows of two vectors. With two more registers for a row of the right
+/// operand and one for the broadcast, 6 rows fill 16 registers. 8 rows divide the usual sizes.
+template <class S>
+inline constexpr int kTileRows = S::kRegisters >= 32 ? 8 : 6;
+inline constexpr int kTileVectors = 2;
+template <class S>
+inline constexpr int kTileWidth = kTileVectors* S::kLanes;
+
+/// The left operand of a product, in either orientation: entry (i, d) is at i·down + d·across.
+template <class Real>
+struct Left {
+  const Real* data;
+  Index down;
+  Index across;
+};
+
+template <class Real>
+QDELTA_INLINE Left<Real> as_left(Rows<Real> matrix) {
+  return {matrix.data, matrix.stride, 1};
+}
+template <class Real>
+QDELTA_INLINE Left<Real> as_left_transposed(Rows<Real> matrix) {
+  return {matrix.data, 1, matrix.stride};
+}
+
+template <class S, int kRows, int kVectors = kTileVectors>
+struct Tile {
+  using Real = typename S::Real;
+  using Vec = typename S::Vec;
+
+  Vec at[kRows][kVectors];
+
+  QDELTA_INLINE Tile() {
+    QDELTA_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      QDELTA_UNROLL
+      for (int j = 0; j < kVectors; ++j) at[i][j] = S::zero();
+    }
+  }
+
+  /// tile += left · right, over `depth` terms in order.
+  QDELTA_INLINE void add_product(Left<Real> left, Rows<Real> right, Index depth) {
+    for (Index d = 0; d < depth; ++d, left.data += left.across, right.data += right.stride) {
+      Vec row[kVectors];
+      QDELTA_UNROLL
+      for (int j = 0; j < kVectors; ++j) row[j] = S::load(right.data + j * S::kLanes);
+      QDELTA_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        const Vec factor(left.data[i * left.down]);
+        QDELTA_UNROLL
+        for (int j = 0; j < kVectors; ++j) at[i][j] = S::fma(factor, row[j], at[i][j]);
+      }
+    }
+  }
+
+  /// Row `to` += factor · row `from`.
+  QDELTA_INLINE void add_row(int to, Real factor, const Vec (&from)[kVectors]) {
+    QDELTA_UNROLL
+    for (int j = 0; j < kVectors; ++j) at[to][j] = S::fma(Vec(factor), from[j], at[to][j]);
+  }
+  QDELTA_INLINE void add_row(int to, Real factor, const Real* from) {
+    QDELTA_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      at[to][j] = S::fma(Vec(factor), S::load(from + j * S::kLanes), at[to][j]);
+    }
+  }
+
+  QDELTA_INLINE void scale_row(int row, Real factor) {
+    QDELTA_UNROLL
+    for (int j = 0; j < kVectors; ++j) at[row][j] *= Vec(factor);
+  }
+
+  QDELTA_INLINE void store_row(int row, Real* to) const {
+    QDELTA_UNROLL
+    for (int j = 0; j < kVectors; ++j) S::store(to + j * S::kLanes, at[row][j]);
+  }
+
+  QDELTA_INLINE void store(Rows<Real> to) const {
+    QDELTA_UNROLL
+    for (int i = 0; i < kRows; ++i) store_row(i, to[i]);
+  }
+};
+
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
+/// Covers `count` rows with calls of `visit(first, Constant<rows>)`. Three heights are enough, and
+/// bound the code size: the full one, a middle one, and 1.
+template <int kFull, class Visit>
+QDELTA_INLINE void for_each_tile(Index count, Visit&& visit) {
+  constexpr int kMiddle = kFull > 4 ? 4 : 2;
+  // 6 + 1 + 1 rows would be slower than 4 + 4.
+  constexpr int kAvoid = kFull == 2 * kMiddle ? 0 : 2 * kMiddle;
+  Index first = 0;
+  for (; count - first >= kFull && count - first != kAvoid; first += kFull) {
+    visit(first, Constant<kFull>{});
+  }
+  for (; count - first >= kMiddle; first += kMiddle) visit(first, Constant<kMiddle>{});
+  for (; first < count; ++first) visit(first, Constant<1>{});
+}
+
+/// to = left · right, with `columns` rounded up to whole vectors.
+template <class S, class Real = typename S::Real>
+void multiply(Rows<Real> left, Rows<Real> right, Index rows, Index columns, Index depth,
+              Rows<Real> to) {
+  const auto strip = [&]<int kVectors>(Index column, Constant<kVectors>) {
+    for_each_tile<kTileRows<S>>(rows, [&]<int kRows>(Index row, Constant<kRows>) {
+      Tile<S, kRows, kVectors> tile;
+      tile.add_product(as_left(left.from(row)), right.from(0, column), depth);
+      tile.store(to.from(row, column));
+    });
+  };
+  Index column = 0;
+  for (; columns - column > S::kLanes; column += kTileWidth<S>) {
+    strip(column, Constant<kTileVectors>{});
+  }
+  if (column < columns) strip(column, Constant<1>{});
+}
+
+}  // namespace qdelta::detail

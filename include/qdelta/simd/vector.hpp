@@ -1,0 +1,154 @@
+// One vocabulary of vector operations for every instruction set.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+#include <utility>
+
+#include "qdelta/core/config.hpp"
+
+// g++ 12 warns about the deliberately undefined operands of its own AVX-512 intrinsics.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <xsimd/xsimd.hpp>
+#pragma GCC diagnostic pop
+
+// Tiles stay in registers only if the loops over them are unrolled, which -O2 does not promise.
+#define QDELTA_UNROLL _Pragma("GCC unroll 16")
+
+namespace qdelta::detail {
+
+/// The best instruction set that the compiler's flags allow. Each is a type of its own, and all
+/// kernels are templates on it, so that units built with different flags share no symbol.
+#if defined(__AVX512F__)
+struct Avx512 {
+  using Arch = xsimd::avx512f;
+  static constexpr const char* kName = "avx512";
+  static constexpr int kRegisters = 32;
+};
+using NativeIsa = Avx512;
+#elif defined(__AVX2__) && defined(__FMA__)
+struct Avx2 {
+  using Arch = xsimd::fma3<xsimd::avx2>;
+  static constexpr const char* kName = "avx2";
+  static constexpr int kRegisters = 16;
+};
+using NativeIsa = Avx2;
+#elif defined(__SSE2__)
+struct Sse2 {
+  using Arch = xsimd::sse2;
+  static constexpr const char* kName = "sse2";
+  static constexpr int kRegisters = 16;
+};
+using NativeIsa = Sse2;
+#elif defined(__aarch64__)
+struct Neon {
+  using Arch = xsimd::neon64;
+  static constexpr const char* kName = "neon";
+  static constexpr int kRegisters = 32;
+};
+using NativeIsa = Neon;
+#else
+#error "qdelta's CPU kernels need x86-64 or AArch64; qdelta/reference/executor.hpp runs anywhere"
+#endif
+
+template <class RealType, class Isa>
+struct Simd {
+  using Real = RealType;
+  using Vec = xsimd::batch<Real, typename Isa::Arch>;
+  using Register = typename Vec::register_type;
+
+  static constexpr int kLanes = static_cast<int>(Vec::size);
+  static constexpr int kRegisters = Isa::kRegisters;
+
+  static QDELTA_INLINE Vec load(const Real* from) { return Vec::load_unaligned(from); }
+  static QDELTA_INLINE void store(Real* to, Vec value) { value.store_unaligned(to); }
+  static QDELTA_INLINE Vec zero() { return Vec(Real(0)); }
+
+  /// a · b + c. Kernels spell it out, so that rounding never depends on what the compiler fuses.
+  static QDELTA_INLINE Vec fma(Vec a, Vec b, Vec c) {
+#ifdef __AVX512F__
+    // xsimd 8 leaves this one to the compiler.
+    if constexpr (sizeof(Vec) == 64 && sizeof(Real) == 4) return _mm512_fmadd_ps(a, b, c);
+    if constexpr (sizeof(Vec) == 64 && sizeof(Real) == 8) return _mm512_fmadd_pd(a, b, c);
+#endif
+    return xsimd::fma(a, b, c);
+  }
+
+  /// eˣ, with 0 for −∞ and NaN for NaN.
+  static QDELTA_INLINE Vec exp(Vec x) { return xsimd::exp(x); }
+
+  /// first, first + 1, …
+  static QDELTA_INLINE Vec count_from(Index first) {
+    Real values[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) values[lane] = static_cast<Real>(lane);
+    return load(values) + Vec(static_cast<Real>(first));
+  }
+
+  /// Swaps the lanes of `a` whose index has the bit kBit with those of `b` that lack it.
+  template <int kBit>
+  static QDELTA_INLINE void exchange(Vec& a, Vec& b) {
+    exchange<kBit>(a, b, std::make_integer_sequence<int, kLanes>{});
+  }
+
+  /// Transposes a square block, one bit of the index at a time.
+  template <int kBit = kLanes / 2>
+  static QDELTA_INLINE void transpose(Vec (&rows)[kLanes]) {
+    QDELTA_UNROLL
+    for (int row = 0; row < kLanes; ++row) {
+      if ((row & kBit) == 0) exchange<kBit>(rows[row], rows[row | kBit]);
+    }
+    if constexpr (kBit > 1) transpose<kBit / 2>(rows);
+  }
+
+  /// Lane i of the result is the sum of rows[i]. Spoils `rows`.
+  template <int kBit = kLanes / 2>
+  static QDELTA_INLINE Vec row_sums(Vec (&rows)[kLanes]) {
+    QDELTA_UNROLL
+    for (int row = 0; row < kBit; ++row) {
+      exchange<kBit>(rows[row], rows[row + kBit]);
+      rows[row] += rows[row + kBit];
+    }
+    if constexpr (kBit > 1) return row_sums<kBit / 2>(rows);
+    return rows[0];
+  }
+
+  template <int kBit = kLanes / 2>
+  static QDELTA_INLINE Real sum(Vec value) {
+    Vec twin = value;
+    exchange<kBit>(value, twin);
+    if constexpr (kBit > 1) return sum<kBit / 2>(value + twin);
+    return Register(value + twin)[0];
+  }
+
+  /// Of two rows whose length is a whole number of vectors.
+  static QDELTA_INLINE Real dot(const Real* a, const Real* b, Index length) {
+    Vec total = zero();
+    for (Index at = 0; at < length; at += kLanes) total = fma(load(a + at), load(b + at), total);
+    return sum(total);
+  }
+
+ private:
+  template <int kBit, int... kLane>
+  static QDELTA_INLINE void exchange(Vec& a, Vec& b, std::integer_sequence<int, kLane...>) {
+    const Register first = a;
+    const Register second = b;
+    a = shuffle<((kLane & kBit) != 0 ? kLanes + kLane - kBit : kLane)...>(first, second);
+    b = shuffle<((kLane & kBit) != 0 ? kLanes + kLane : kLane + kBit)...>(first, second);
+  }
+
+  // xsimd 8 has no shuffle of two vectors.
+  template <int... kPick>
+  static QDELTA_INLINE Register shuffle(Register a, Register b) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, kPick...);
+#else
+    return __builtin_shuffle(a, b, decltype(a < b){kPick...});
+#endif
+  }
+};
+
+}  // namespace qdelta::detail

@@ -1,0 +1,26 @@
+// The CPU executor with precompiled kernels, chosen at run time.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "qdelta/cpu/executor.hpp"
+#include "runtime/kernel_table.hpp"
+
+namespace qdelta::runtime {
+
+/// Made by `cpu`.
+class Cpu : public BasicCpu<KernelTable> {
+ public:
+  Cpu(const CpuOptions& options, const KernelTable& kernels) : BasicCpu(options, kernels) {}
+};
+
+/// Those that this processor and its operating system can run, best first.
+std::vector<std::string> instruction_sets();
+
+/// An executor for the named instruction set; else for the one in the environment variable
+/// QDELTA_ISA; else for the best. Throws `Error` for one that cannot run here.
+Cpu cpu(const CpuOptions& options = {}, std::string_view instruction_set = {});
+
+}  // namespace qdelta::runtime

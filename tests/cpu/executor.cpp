@@ -1,0 +1,80 @@
+// The executor's own options, and the numbers at the edges of each type.
+#include <cmath>
+
+#include "properties/cases.hpp"
+#include "runtime/runtime.hpp"
+
+namespace qdelta::test {
+namespace {
+
+TEST_CASE("an executor says which instruction set it has") {
+  for (const std::string& name : runtime::instruction_sets()) {
+    CHECK(runtime::cpu({}, name).instruction_set() == name);
+  }
+  CHECK_THROWS_WITH(runtime::cpu({}, "mmx"), contains("instruction_set: expected one that"));
+  CHECK_THROWS_WITH(runtime::cpu({.threads = -1}), "threads: expected 0 or more, got -1");
+}
+
+TEST_CASE("precision follows the widest tensor, unless it is set") {
+  const Case c = generate({.seed = seed()});
+  const Results want = expected(c);
+  const auto error = [&](DType type, Precision precision) {
+    return relative_error(evaluate(runtime::cpu(), c, type, {.precision = precision}).out,
+                          want.out);
+  };
+  CHECK(error(DType::f64, Precision::automatic) < 1e-14);
+  CHECK(error(DType::f64, Precision::f32) > 1e-8);
+  CHECK(error(DType::f32, Precision::f64) < error(DType::f32, Precision::automatic));
+}
+
+TEST_CASE("chunks do not drift over 16,384 tokens of tiny decay") {
+  Case c = generate({.rule = Rule::linear, .tokens = 16384, .key_dim = 8, .value_dim = 8});
+  fill(c.log_decay, -1e-6);
+  const Results want = expected(c);
+  for (const std::string& name : runtime::instruction_sets()) {
+    const Results got = evaluate(runtime::cpu({}, name), c, DType::f32);
+    CHECK(relative_error(got.final_state, want.final_state) < 3e-5);
+  }
+}
+
+TEST_CASE("vector conversions agree with scalar ones on every 16-bit pattern and near each tie") {
+  // A sequence of no tokens copies its state, through the same code as every other tensor.
+  const Case none = generate({.tokens = 0,
+                              .query_heads = 1,
+                              .key_heads = 1,
+                              .value_heads = 1,
+                              .key_dim = 256,
+                              .value_dim = 256});
+  const Dims shape = state_shape(none.shape());
+  std::vector<std::uint16_t> patterns(65536);
+  for (std::size_t at = 0; at < patterns.size(); ++at) patterns[at] = std::uint16_t(at);
+  const auto check_copy = [&](const std::string& name, const View& from, DType type) {
+    Tensor got(shape, type);
+    Tensor out(none.shape().output());
+    forward(runtime::cpu({}, name), none.inputs(), {from, got}, out);
+    const Tensor want(from, type);
+    Index wrong = 0;
+    for (Index at = 0; at < 65536; ++at) {
+      const double a = got.view().get(0, 0, 0, at);
+      const double b = want.view().get(0, 0, 0, at);
+      wrong += a == b || (std::isnan(a) && std::isnan(b)) ? 0 : 1;
+    }
+    CHECK(wrong == 0);
+  };
+  for (const std::string& name : runtime::instruction_sets()) {
+    for (const DType type : {DType::bf16, DType::f16}) {
+      const View all{patterns.data(), type, shape, detail::row_major_strides(shape)};
+      check_copy(name, all, DType::f32);
+      for (const std::uint32_t nudge : {0x0fffU, 0x1000U, 0x1001U, 0x7fffU, 0x8000U, 0x8001U}) {
+        Tensor near(all, DType::f32);
+        for (float& value : near.elements<float>()) {
+          value = detail::bits_as<float>(detail::bits_as<std::uint32_t>(value) | nudge);
+        }
+        check_copy(name, near, type);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace qdelta::test

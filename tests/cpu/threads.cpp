@@ -1,0 +1,110 @@
+// Threads and batches change no bit of a result, and calls do not disturb each other.
+#include <cfenv>
+#include <limits>
+#include <thread>
+
+#include "properties/cases.hpp"
+#include "runtime/runtime.hpp"
+
+namespace qdelta::test {
+namespace {
+
+runtime::Cpu executor_for(const Trial& trial, int threads) {
+  return runtime::cpu({.threads = threads}, trial.backend.name);
+}
+
+/// Large enough that the library does use several threads.
+void enlarge(Trial& trial) {
+  trial.recipe.key_dim += 64;
+  trial.recipe.value_dim += 96;
+  trial.recipe.tokens += 100;
+}
+
+TEST_CASE("the number of threads changes no bit") {
+  for_each_trial(
+      [](Trial& trial) {
+        enlarge(trial);
+        if (trial.random.chance(0.3)) trial.pack_sequences();
+        const Case c = generate(trial.recipe);
+        const DType type = trial.result_type();
+        const Results alone = evaluate(executor_for(trial, 1), c, type, trial.options);
+        const auto threads = trial.random.pick({2, 3, 7, 16});
+        const Results shared = evaluate(executor_for(trial, threads), c, type, trial.options);
+        INFO(trial.describe() << " on " << threads << " threads");
+        CHECK(same_bits(alone.out, shared.out));
+        CHECK(same_bits(alone.final_state, shared.final_state));
+
+        Gradients one = c.blank_gradients(type);
+        Gradients many = c.blank_gradients(type);
+        const OutputGradients given{alone.out, alone.final_state};
+        backward(executor_for(trial, 1), c.inputs(), c.states(), given, one.views());
+        backward(executor_for(trial, threads), c.inputs(), c.states(), given, many.views());
+        for (const auto member : {&Gradients::q, &Gradients::k, &Gradients::log_decay}) {
+          CHECK(same_bits(one.*member, many.*member));
+        }
+      },
+      0.25);
+}
+
+TEST_CASE("the rest of the batch changes no bit") {
+  for_each_trial([](Trial& trial) {
+    trial.pack_sequences();
+    const Case c = generate(trial.recipe);
+    const Results together = trial.run(c);
+    const Index n = trial.random.integer(0, c.shape().sequences - 1);
+    const Results alone = trial.run(sequence_alone(c, n));
+    INFO(trial.describe() << ", sequence " << n);
+    CHECK(same_bits(alone.out, tokens_of(together.out, sequences_of(c)[std::size_t(n)])));
+    CHECK(same_bits(alone.final_state, together.final_state.view().slice(0, n, n + 1)));
+  });
+}
+
+TEST_CASE("a single head is shared among threads") {
+  const Case c = generate({.tokens = 512,
+                           .query_heads = 1,
+                           .key_heads = 1,
+                           .value_heads = 1,
+                           .key_dim = 128,
+                           .value_dim = 128});
+  const detail::Problem problem = detail::validate_inputs(c.inputs());
+  CHECK(detail::cpu::Plan(problem, 1).count() == 1);
+  CHECK(detail::cpu::Plan(problem, 2).count() == 2);
+  CHECK(detail::cpu::Plan(problem, 4).count() == 4);
+}
+
+TEST_CASE("calls run side by side, each on its own executor") {
+  const Case c = generate({.tokens = 200, .key_dim = 64, .value_dim = 64, .seed = seed()});
+  const Results want = evaluate(runtime::cpu({.threads = 1}), c, DType::f32);
+  std::vector<Results> got(4);
+  const auto call = [&](std::size_t index) {
+    got[index] = evaluate(runtime::cpu({.threads = 2}), c, DType::f32);
+  };
+  SECTION("from threads") {
+    std::vector<std::thread> threads;
+    for (std::size_t index = 0; index < got.size(); ++index) threads.emplace_back(call, index);
+    for (std::thread& thread : threads) thread.join();
+  }
+#ifdef _OPENMP
+  SECTION("from the caller's parallel region") {
+#pragma omp parallel for num_threads(4)
+    for (std::size_t index = 0; index < got.size(); ++index) call(index);
+  }
+#endif
+  for (const Results& results : got) CHECK(same_bits(results.out, want.out));
+}
+
+TEST_CASE("the caller's floating-point mode neither matters nor changes") {
+  const Case c = generate({.seed = seed()});
+  const Results want = evaluate(runtime::cpu(), c, DType::f32);
+  std::fesetround(FE_UPWARD);
+  const Results got = evaluate(runtime::cpu(), c, DType::f32);
+  const volatile float smallest = std::numeric_limits<float>::denorm_min();
+  const volatile float one = 1;
+  const volatile float above_one = one + smallest;
+  std::fesetround(FE_TONEAREST);
+  CHECK(above_one > 1);  // so denormals still count, and rounding is still upward
+  CHECK(same_bits(got.out, want.out));
+}
+
+}  // namespace
+}  // namespace qdelta::test
