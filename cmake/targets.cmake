@@ -59,3 +59,14 @@ function(qdelta_add_example name)
   add_test(NAME example_${name} COMMAND example_${name} ${arg_ARGUMENTS})
   set_tests_properties(example_${name} PROPERTIES SKIP_RETURN_CODE 77)
 endfunction()
+
+# qdelta_add_python_test(NAME SCRIPT [arguments]), for a script that exits with 77 to be skipped.
+# A Python that was built without sanitizers cannot load our libraries that were built with them.
+function(qdelta_add_python_test name script)
+  find_program(QDELTA_TEST_PYTHON NAMES $ENV{PYTHON} python3 DOC "The Python that runs tests")
+  if(QDELTA_TEST_PYTHON AND NOT QDELTA_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+    add_test(NAME ${name}
+      COMMAND ${QDELTA_TEST_PYTHON} -B ${CMAKE_CURRENT_SOURCE_DIR}/${script} ${ARGN})
+    set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+  endif()
+endfunction()

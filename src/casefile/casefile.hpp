@@ -13,6 +13,8 @@ struct CaseFile {
   Results incoming{};     ///< grad_o and grad_final_state
   Gradients gradients{};  ///< grad_q, grad_k and so on. Their shapes are not checked
   std::optional<double> tolerance{};
+  bool transposed_gram = false;  ///< the results are those of `TransposedGram`, on purpose
+  Index variant_chunk = 0;       ///< the chunk size of that variant; 0 for its default
 
   Archive rest{};                    ///< other tensors and metadata, which are saved again
   std::vector<std::string> notes{};  ///< what the user should hear about how the file was read

@@ -23,6 +23,7 @@ constexpr Word<bool> kTruths[] = {{"true", true}, {"false", false}, {"1", true},
 constexpr Word<HeadMap> kHeadMaps[] = {{"interleaved", HeadMap::interleaved},
                                        {"tiled", HeadMap::tiled}};
 constexpr Word<StateLayout> kLayouts[] = {{"kv", StateLayout::kv}, {"vk", StateLayout::vk}};
+constexpr Word<bool> kVariants[] = {{"transposedgram", true}};
 
 /// In lower case, without spaces, hyphens and underscores.
 std::string folded(std::string_view text) {
@@ -82,6 +83,16 @@ std::string spelling(double value) {
   return {text, std::to_chars(text, text + sizeof text, value).ptr};
 }
 
+void take_variant(CaseFile& file) {
+  take_word(file.rest.metadata, "variant", kVariants, "transposed-gram or none",
+            file.transposed_gram);
+  const double chunk = take_number(file.rest.metadata, "variant_chunk").value_or(0);
+  if (chunk < 0 || chunk > 0x1p31 || chunk != std::floor(chunk)) {
+    throw Error("variant_chunk", "a number of tokens", spelling(chunk));
+  }
+  file.variant_chunk = file.transposed_gram ? static_cast<Index>(chunk) : 0;
+}
+
 void note_near_misses(CaseFile& file) {
   for (const auto& item : file.rest.metadata) {
     for (const char* key : {"rule", "scale", "l2norm", "head_map", "state_layout", "tolerance"}) {
@@ -106,6 +117,7 @@ void take_options(CaseFile& file) {
   if (file.tolerance.value_or(0) < 0) {
     throw Error("tolerance", "0 or more", spelling(*file.tolerance));
   }
+  take_variant(file);
   note_near_misses(file);
 }
 
@@ -118,6 +130,8 @@ void put_options(CaseFile& file) {
   metadata["state_layout"] = spelling(kLayouts, c.state_layout);
   if (c.scale) metadata["scale"] = spelling(*c.scale);
   if (file.tolerance) metadata["tolerance"] = spelling(*file.tolerance);
+  if (file.transposed_gram) metadata["variant"] = "transposed-gram";
+  if (file.variant_chunk > 0) metadata["variant_chunk"] = std::to_string(file.variant_chunk);
 }
 
 }  // namespace qdelta::casefile

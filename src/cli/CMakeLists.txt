@@ -2,10 +2,14 @@ qdelta_require(cli11)
 
 file(GLOB commands CONFIGURE_DEPENDS commands/*.cpp)
 qdelta_add_program(qdelta_cli
-  SOURCES ${commands} main.cpp
+  SOURCES ${commands} compute.cpp main.cpp
   LIBRARIES qdelta_casefile qdelta::cli11
-    $<TARGET_NAME_IF_EXISTS:qdelta_runtime> $<TARGET_NAME_IF_EXISTS:qdelta_cuda>)
+    qdelta_runtime $<TARGET_NAME_IF_EXISTS:qdelta_cuda>)
 set_target_properties(qdelta_cli PROPERTIES
   OUTPUT_NAME qdelta RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 # Parsing arguments takes no time, and optimising the parser takes much.
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+if(QDELTA_INSTALL)
+  install(TARGETS qdelta_cli)
+endif()

@@ -34,7 +34,7 @@ class Arguments {
               const char* help);
   void flag(const char* name, bool& value, const char* help);
 
-  /// --rule, --scale, --l2norm, --head-map, --state-layout and --tolerance, for `load_case`.
+  /// --rule, --scale and the other options that a file's metadata can hold, for `load_case`.
   void case_options(casefile::Metadata& overrides);
 
  private:

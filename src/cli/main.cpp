@@ -109,6 +109,9 @@ void Arguments::case_options(casefile::Metadata& overrides) {
   add("--head-map,--head_map", "head_map", "interleaved or tiled");
   add("--state-layout,--state_layout", "state_layout", "kv or vk");
   add("--tolerance", "tolerance", "The relative error allowed");
+  add("--variant", "variant",
+      "none, or transposed-gram. That is NOT Q-Delta, but the K X^T form of its authors' kernel, "
+      "to reproduce models trained with it");
 }
 
 void add_command(const char* name, const char* summary, std::unique_ptr<Command> command) {
