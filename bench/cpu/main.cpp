@@ -1,0 +1,110 @@
+// Times the CPU kernels against the hardware's floors. Names read kind/BxT/Hk:Hv/KxV/threads.
+//
+//   best_ms      the fastest call
+//   pct_peak     its flops a second, as a share of the FMA peak on as many threads
+//   x_scaling    for decode, its time over that of scaling the same states in place
+#include <benchmark/benchmark.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <limits>
+#include <map>
+#include <optional>
+
+#include "floors.hpp"
+#include "runtime/runtime.hpp"
+#include "workloads.hpp"
+
+namespace qdelta::bench {
+namespace {
+
+class Fastest {
+ public:
+  template <class Call>
+  void time(const Call& call) {
+    const auto start = std::chrono::steady_clock::now();
+    call();
+    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+    seconds_ = std::min(seconds_, took.count());
+  }
+  [[nodiscard]] double seconds() const { return seconds_; }
+
+ private:
+  double seconds_ = std::numeric_limits<double>::infinity();
+};
+
+/// Each benchmark is entered several times in a row, and drawing its inputs takes a second.
+Prepared& prepared(const Workload& workload) {
+  static std::optional<Prepared> last;
+  static std::string last_name;
+  if (last_name != workload.name) last.emplace(workload);
+  last_name = workload.name;
+  return *last;
+}
+
+/// Measured anew beside each benchmark. The highest so far counts, so that noise cannot flatter us.
+double peak_so_far(const runtime::Cpu& cpu) {
+  static std::map<int, double> peaks;
+  double& peak = peaks[cpu.threads()];
+  return peak = std::max(peak, fma_peak(cpu.instruction_set(), cpu.threads()));
+}
+
+double scaling_seconds(const runtime::Cpu& cpu, std::span<float> states) {
+  Fastest fastest;
+  const auto end = std::chrono::steady_clock::now() + std::chrono::milliseconds(100);
+  for (int run = 0; run < 10 || std::chrono::steady_clock::now() < end; ++run) {
+    fastest.time([&] { scale_in_place(cpu.instruction_set(), cpu.threads(), states, -1.0F); });
+  }
+  return fastest.seconds();
+}
+
+void measure(benchmark::State& state, const Workload& workload, int threads) {
+  runtime::Cpu cpu = runtime::cpu({.threads = threads});
+  Prepared& work = prepared(workload);
+  work.run(cpu);  // so that the scratch memory is there
+  Fastest fastest;
+  for ([[maybe_unused]] const auto iteration : state) fastest.time([&] { work.run(cpu); });
+
+  state.counters["best_ms"] = 1e3 * fastest.seconds();
+  if (workload.recipe.tokens == 1) {
+    const double floor = scaling_seconds(cpu, work.states());
+    state.counters["scaling_ms"] = 1e3 * floor;
+    state.counters["x_scaling"] = fastest.seconds() / floor;
+    return;
+  }
+  const double peak = peak_so_far(cpu);
+  state.counters["pct_peak"] = 100 * work.flops() / fastest.seconds() / peak;
+  state.counters["peak_gflops"] = peak / 1e9;
+  state.counters["scratch_kib"] = static_cast<double>(cpu.scratch_bytes()) / 1024;
+}
+
+void register_all() {
+  const runtime::Cpu cpu = runtime::cpu();
+  benchmark::AddCustomContext("instruction set", cpu.instruction_set());
+  std::vector<int> counts{1};
+  if (cpu.threads() >= 2) counts.push_back(2);
+  if (cpu.threads() > 2) counts.push_back(cpu.threads());
+  for (const Workload& workload : workloads()) {
+    for (const int threads : counts) {
+      const std::string name = workload.name + "/threads:" + std::to_string(threads);
+      benchmark::RegisterBenchmark(name.c_str(), measure, workload, threads)
+          ->Unit(benchmark::kMillisecond)
+          ->UseRealTime();
+    }
+  }
+}
+
+}  // namespace
+}  // namespace qdelta::bench
+
+int main(int argc, char** argv) try {
+  benchmark::Initialize(&argc, argv);
+  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
+  qdelta::bench::register_all();
+  benchmark::RunSpecifiedBenchmarks();
+  benchmark::Shutdown();
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 2;
+}

@@ -1,0 +1,123 @@
+#include "workloads.hpp"
+
+namespace qdelta::bench {
+namespace {
+
+struct Sizes {
+  Index batch, tokens, key_heads, value_heads, key_dim, value_dim;
+};
+
+/// GDN in f32, until the caller changes it.
+Workload& add(std::vector<Workload>& all, const std::string& title, const Sizes& s) {
+  const auto pair = [](Index a, const char* sign, Index b) {
+    return "/" + std::to_string(a) + sign + std::to_string(b);
+  };
+  return all.emplace_back(Workload{title + pair(s.batch, "x", s.tokens) +
+                                       pair(s.key_heads, ":", s.value_heads) +
+                                       pair(s.key_dim, "x", s.value_dim),
+                                   {.rule = Rule::gdn,
+                                    .batch = s.batch,
+                                    .tokens = s.tokens,
+                                    .query_heads = s.key_heads,
+                                    .key_heads = s.key_heads,
+                                    .value_heads = s.value_heads,
+                                    .key_dim = s.key_dim,
+                                    .value_dim = s.value_dim}});
+}
+
+/// Qwen3.5's heads.
+Sizes usual(Index batch, Index tokens) { return {batch, tokens, 16, 32, 128, 128}; }
+
+void add_prefill(std::vector<Workload>& all) {
+  const Sizes prompt = usual(1, 2048);
+  add(all, "prefill/gdn", prompt);
+  add(all, "prefill/qdelta", prompt).recipe.rule = Rule::qdelta;
+  add(all, "prefill/gdn", {1, 2048, 6, 6, 128, 256});
+  add(all, "prefill/gdn", {1, 2048, 6, 6, 256, 512});
+  add(all, "prefill/per-key", {1, 2048, 32, 32, 128, 128}).recipe.decay = Decay::per_key;
+  add(all, "prefill/one-head", {1, 16384, 1, 1, 128, 128});
+  add(all, "prefill/bf16", prompt).recipe.dtype = DType::bf16;
+  add(all, "prefill/time-innermost", prompt).time_innermost = true;
+  add(all, "prefill/l2norm", prompt).recipe.l2norm = true;
+  add(all, "prefill/recurrent", prompt).options.method = Method::recurrent;
+}
+
+void add_decode(std::vector<Workload>& all) {
+  for (const Index batch : {1, 32}) {
+    add(all, "decode/gdn", usual(batch, 1));
+    add(all, "decode/qdelta", usual(batch, 1)).recipe.rule = Rule::qdelta;
+    add(all, "decode/per-key", usual(batch, 1)).recipe.decay = Decay::per_key;
+    add(all, "decode/value-first", usual(batch, 1)).recipe.state_layout = StateLayout::vk;
+  }
+}
+
+/// Where the cost of a flop could jump.
+void add_cliffs(std::vector<Workload>& all) {
+  for (const Index tokens : {2, 3, 4, 8, 16, 17, 32, 64}) add(all, "short/gdn", usual(1, tokens));
+  add(all, "odd/gdn", {1, 2048, 8, 16, 127, 129});
+  add(all, "odd/gdn", {1, 2048, 8, 16, 97, 65});
+  const Sizes prompt{1, 2048, 8, 16, 128, 128};
+  add(all, "values/ordinary", prompt);
+  add(all, "values/strong-decay", prompt).recipe.kind = InputKind::strong_decay;
+  Recipe& per_key = add(all, "values/strong-per-key", prompt).recipe;
+  per_key.kind = InputKind::strong_decay;
+  per_key.decay = Decay::per_key;
+  add(all, "values/denormal", prompt).denormal = true;
+  for (const Index tokens : {1 << 14, 1 << 17, 1 << 20}) {
+    add(all, "long/gdn", {1, tokens, 1, 1, 32, 32});
+  }
+}
+
+void add_training(std::vector<Workload>& all) {
+  add(all, "backward/gdn", usual(1, 2048)).backward = true;
+  add(all, "backward/qdelta", usual(1, 2048)).backward = true;
+  all.back().recipe.rule = Rule::qdelta;
+  add(all, "backward/per-key", {1, 2048, 32, 32, 128, 128}).backward = true;
+  all.back().recipe.decay = Decay::per_key;
+}
+
+/// Stores a [B, T, H, D] tensor as [B, H, D, T], and returns it under its old axes.
+View store_time_innermost(Tensor& tensor) {
+  tensor = Tensor(View(tensor).transposed(1, 2).transposed(2, 3));
+  return View(tensor).transposed(2, 3).transposed(1, 2);
+}
+
+}  // namespace
+
+std::vector<Workload> workloads() {
+  std::vector<Workload> all;
+  add_prefill(all);
+  add_decode(all);
+  add_cliffs(all);
+  add_training(all);
+  return all;
+}
+
+Prepared::Prepared(const Workload& workload)
+    : case_(generate(workload.recipe)),
+      inputs_(case_.inputs()),
+      options_(workload.options),
+      results_(case_.blank_results(case_.v.dtype(), DType::f32)) {
+  if (workload.denormal) {
+    for (Tensor* tensor : {&case_.v, &case_.initial_state}) {
+      for (float& value : tensor->elements<float>()) value *= 1e-40F;
+    }
+  }
+  if (workload.backward) {
+    grad_out_ = case_.v;
+    gradients_ = case_.blank_gradients(DType::f32);
+  }
+  if (workload.time_innermost) {
+    inputs_.q = store_time_innermost(case_.q);
+    inputs_.k = store_time_innermost(case_.k);
+    inputs_.v = store_time_innermost(case_.v);
+  }
+}
+
+double Prepared::flops() const {
+  const Shape s = inputs_.shape();
+  const Index updates = s.batch * s.tokens * s.value_heads * s.key_dim * s.value_dim;
+  return (grad_out_ ? 18.0 : 6.0) * static_cast<double>(updates);
+}
+
+}  // namespace qdelta::bench

@@ -1,0 +1,55 @@
+// The calls that are timed.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "qdelta/check/generate.hpp"
+
+namespace qdelta::bench {
+
+struct Workload {
+  std::string name{};  ///< such as "prefill/bf16/1x2048/16:32/128x128"
+  Recipe recipe{};
+  Options options{};
+  bool time_innermost = false;  ///< q, k and v strided as transformers passes them
+  bool denormal = false;        ///< v and the state hold denormal numbers
+  bool backward = false;        ///< the backward pass follows the forward one
+};
+
+std::vector<Workload> workloads();
+
+/// The tensors of a workload.
+class Prepared {
+ public:
+  explicit Prepared(const Workload& workload);
+  Prepared(const Prepared&) = delete;
+  Prepared& operator=(const Prepared&) = delete;
+
+  /// Updates the states in place, as an engine does. Training keeps the initial ones.
+  template <class Where>
+  void run(Where& executor) {
+    if (!grad_out_) {
+      forward(executor, inputs_, case_.states(case_.initial_state), results_.out, options_);
+      return;
+    }
+    forward(executor, inputs_, case_.states(results_.final_state), results_.out, options_);
+    if constexpr (requires(detail::BackwardProblem problem) { executor.run(problem); }) {
+      backward(executor, inputs_, case_.states(), {grad_out_}, gradients_.views(), options_);
+    }
+  }
+
+  /// 6·K·V for each token and value head, and twice that again for a backward pass.
+  [[nodiscard]] double flops() const;
+  [[nodiscard]] std::span<float> states() { return case_.initial_state.elements<float>(); }
+
+ private:
+  Case case_;
+  Inputs inputs_;
+  Options options_;
+  Results results_;
+  Tensor grad_out_;
+  Gradients gradients_;
+};
+
+}  // namespace qdelta::bench
