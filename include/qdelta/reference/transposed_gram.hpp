@@ -1,0 +1,80 @@
+// NOT Q-DELTA: the function that the Q-Delta authors' chunk kernel computes.
+// That kernel (psmiz/Q-Delta, 4afe5b5) follows Appendix D.2 of the paper, which prints K Xᵀ for
+// X Kᵀ. Use this only to reproduce a model that was trained with it.
+#pragma once
+
+#include <string>
+#include <utility>
+
+#include "qdelta/core/forward.hpp"
+#include "qdelta/reference/by_chunks.hpp"
+#include "qdelta/reference/chunk.hpp"
+#include "qdelta/reference/gather.hpp"
+
+namespace qdelta {
+namespace detail {
+
+inline constexpr Index kAuthorsChunk = 64;
+
+/// β_i k_iᵀ D_ij x_j, where A has β_i x_iᵀ D_ij k_j.
+template <class Real>
+reference::Matrix<Real> transposed_gram(reference::Head<Real> head) {
+  std::swap(head.x, head.k);
+  return reference::chunk_matrices(head).a;
+}
+
+template <class Real>
+reference::Matrix<Real> transposed_gram_chunked(const reference::Head<Real>& head,
+                                                reference::Matrix<Real>& state, Index size) {
+  return reference::by_chunks(head, size, [&](const reference::Head<Real>& part) {
+    reference::Chunk<Real> matrices = reference::chunk_matrices(part);
+    matrices.a = transposed_gram(part);
+    return reference::chunk_step(part, matrices, state);
+  });
+}
+
+}  // namespace detail
+
+/// An executor for `forward` that makes the authors' mistake on purpose, in double, on one thread.
+/// The result depends on where chunks begin: every `Options::chunk` tokens (64 by default, as in
+/// their kernel) from the start of each sequence of a call. For x = k, and for a single token,
+/// it is the recurrence.
+struct TransposedGram {
+  static constexpr Device device = Device::cpu;
+
+  // A template, so that only code that calls it pays for compiling Eigen.
+  template <class Real = double>
+  void run(const detail::Problem& problem) const {
+    if (problem.options.method == Method::recurrent) {
+      throw Error("method", "auto or chunked, because K Xᵀ is a chunk formula", "recurrent");
+    }
+    detail::require_absent({"snapshots", problem.snapshots}, "K Xᵀ has no state inside a chunk");
+    for (Index n = 0; n < problem.shape.sequences; ++n) {
+      const detail::Sequence sequence = problem.sequence(n);
+      if (sequence.slot < 0) {
+        fill(problem.out.select(0, sequence.row).slice(0, sequence.begin, sequence.end), 0.0);
+        continue;
+      }
+      for (Index head = 0; head < problem.shape.value_heads; ++head) {
+        run_head<Real>(problem, sequence, head);
+      }
+    }
+  }
+
+ private:
+  template <class Real>
+  static void run_head(const detail::Problem& problem, const detail::Sequence& sequence,
+                       Index head) {
+    const Index size = problem.options.chunk > 0 ? problem.options.chunk : detail::kAuthorsChunk;
+    reference::Matrix<Real> state;
+    for (Index reader = 0; reader < problem.readers(); ++reader) {
+      state = detail::gather_state<Real>(problem, problem.initial, sequence.slot, head);
+      const auto inputs = detail::gather_head<Real>(problem, sequence, head, reader);
+      detail::scatter(detail::transposed_gram_chunked(inputs, state, size),
+                      detail::head_rows(problem.out, sequence, problem.output_head(head, reader)));
+    }
+    detail::scatter(state, problem.final.select(0, sequence.slot).select(0, head));
+  }
+};
+
+}  // namespace qdelta
