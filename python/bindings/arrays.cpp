@@ -1,0 +1,174 @@
+// nb::ndarray is not used to read arrays: it has no type for NumPy's bfloat16, and torch's
+// __dlpack__ method, which it calls, takes ten times as long as the function used here.
+#include "arrays.hpp"
+
+#include <nanobind/ndarray.h>
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <string>
+
+namespace qdelta::python {
+namespace {
+
+/// What `__array_struct__` points to in NumPy's array interface protocol.
+struct ArrayInterface {
+  static constexpr int kNativeByteOrder = 0x200;
+  static constexpr int kWritable = 0x400;
+
+  int two;
+  int rank;
+  char kind;
+  int item_size;
+  int flags;
+  const Py_intptr_t* shape;
+  const Py_intptr_t* strides;
+  void* data;
+};
+
+/// `module.name`, looked up once and kept for the life of the process.
+nb::handle imported(nb::handle& kept, const char* module, const char* name) {
+  if (!kept.is_valid()) kept = nb::object(nb::module_::import_(module).attr(name)).release();
+  return kept;
+}
+
+bool is_numpy(nb::handle array) {
+  static nb::handle type;
+  return nb::isinstance(array, imported(type, "numpy", "ndarray"));
+}
+
+bool is_torch(nb::handle array) {
+  static nb::handle type;
+  if (!type.is_valid()) {
+    // Only a process that has imported torch can have its tensors.
+    const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+    if (!torch.is_valid() || torch.is_none()) return false;
+  }
+  return nb::isinstance(array, imported(type, "torch", "Tensor"));
+}
+
+std::string attribute_text(nb::handle object, const char* name) {
+  const nb::object value = object.attr(name);
+  return nb::str(nb::handle(value)).c_str();
+}
+
+std::optional<DType> number_type(bool floating, bool integer, int bytes) {
+  for (const DType type : {DType::f32, DType::f64, DType::f16, DType::i64, DType::i32}) {
+    if (size_of(type) == bytes && (is_floating(type) ? floating : integer)) return type;
+  }
+  return std::nullopt;
+}
+
+DType known_type(const char* name, nb::handle array, std::optional<DType> type) {
+  if (type) return *type;
+  throw Error(name, "float64, float32, float16, bfloat16, int64 or int32",
+              attribute_text(array, "dtype"));
+}
+
+template <class Size>
+Dims dims_of(const char* name, const Size* values, int rank) {
+  if (rank < 1 || rank > kMaxRank) throw Error(name, "1 to 5 axes", std::to_string(rank));
+  Index copied[kMaxRank] = {};
+  for (int axis = 0; axis < rank; ++axis) copied[axis] = values[axis];
+  return Dims(std::span<const Index>(copied, static_cast<std::size_t>(rank)));
+}
+
+template <class Content>
+const Content& content_of(nb::handle capsule, const char* label) {
+  const void* content = PyCapsule_GetPointer(capsule.ptr(), label);
+  if (content == nullptr) throw nb::python_error();
+  return *static_cast<const Content*>(content);
+}
+
+}  // namespace
+
+Arrays::Arrays() {
+  constexpr std::size_t kUsualCount = 20;
+  owners_.reserve(kUsualCount);
+}
+
+View Arrays::read(const char* name, nb::handle array) { return view_of(name, array, false); }
+
+MutableView Arrays::write(const char* name, nb::handle array) { return view_of(name, array, true); }
+
+MutableView Arrays::view_of(const char* name, nb::handle array, bool writable) {
+  if (array.is_none()) return {};
+  if (is_numpy(array)) return view_of_numpy(name, array, writable);
+  if (is_torch(array)) return view_of_torch(name, array);
+  throw Error(name, "a NumPy array or a torch tensor", nb::inst_name(array).c_str());
+}
+
+MutableView Arrays::view_of_numpy(const char* name, nb::handle array, bool writable) {
+  const auto& from =
+      content_of<ArrayInterface>(owners_.emplace_back(array.attr("__array_struct__")), nullptr);
+  std::optional<DType> type = number_type(from.kind == 'f', from.kind == 'i', from.item_size);
+  if (!type && attribute_text(array.attr("dtype"), "type") == "<class 'ml_dtypes.bfloat16'>") {
+    type = DType::bf16;
+  }
+  MutableView view{from.data, known_type(name, array, type), dims_of(name, from.shape, from.rank),
+                   dims_of(name, from.strides, from.rank)};
+  if ((from.flags & ArrayInterface::kNativeByteOrder) == 0) {
+    throw Error(name, "this machine's byte order", attribute_text(array, "dtype"));
+  }
+  if (writable && (from.flags & ArrayInterface::kWritable) == 0) {
+    throw Error(name, "a writable array", "a read-only one");
+  }
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (view.shape[axis] > 1 && view.strides[axis] % from.item_size != 0) {
+      throw Error(name, "strides of whole elements", attribute_text(array, "strides") + " bytes");
+    }
+    view.strides[axis] /= from.item_size;
+  }
+  return view;
+}
+
+MutableView Arrays::view_of_torch(const char* name, nb::handle tensor) {
+  static nb::handle to_dlpack;
+  try {
+    owners_.push_back(imported(to_dlpack, "torch.utils.dlpack", "to_dlpack")(tensor));
+  } catch (const nb::python_error& error) {
+    throw Error(name, "a dense tensor in host or CUDA memory",
+                std::string("one that torch cannot export: ") + nb::str(error.value()).c_str());
+  }
+  const auto& from = content_of<nb::dlpack::dltensor>(owners_.back(), "dltensor");
+  using Code = nb::dlpack::dtype_code;
+  const auto code = static_cast<Code>(from.dtype.code);
+  const std::optional<DType> type =
+      code == Code::Bfloat
+          ? DType::bf16
+          : number_type(code == Code::Float, code == Code::Int, from.dtype.bits / 8);
+  const Dims shape = dims_of(name, from.shape, from.ndim);
+  MutableView view{static_cast<std::byte*>(from.data) + from.byte_offset,
+                   known_type(name, tensor, type), shape,
+                   from.strides != nullptr ? dims_of(name, from.strides, from.ndim)
+                                           : detail::row_major_strides(shape)};
+  const int where = from.device.device_type;
+  if (where == nb::device::cpu::value || where == nb::device::cuda_host::value) return view;
+  if (where != nb::device::cuda::value) {
+    throw Error(name, "host or CUDA memory", attribute_text(tensor, "device"));
+  }
+  if (cuda_device_ >= 0 && cuda_device_ != from.device.device_id) {
+    throw Error(name, "cuda:" + std::to_string(cuda_device_), attribute_text(tensor, "device"));
+  }
+  cuda_device_ = from.device.device_id;
+  return view.on(Device::cuda);
+}
+
+nb::object to_numpy(Tensor tensor) {
+  if (!tensor) return nb::none();
+  using Code = nb::dlpack::dtype_code;
+  const DType type = tensor.dtype();
+  const Code code = type == DType::bf16 ? Code::UInt : is_floating(type) ? Code::Float : Code::Int;
+  std::array<std::size_t, kMaxRank> shape{};
+  std::copy(tensor.shape().begin(), tensor.shape().end(), shape.begin());
+  const auto rank = static_cast<std::size_t>(tensor.shape().rank());
+
+  auto held = std::make_unique<Tensor>(std::move(tensor));
+  const nb::capsule owner(held.get(), [](void* p) noexcept { delete static_cast<Tensor*>(p); });
+  return nb::cast(nb::ndarray<nb::numpy>(
+      held.release()->view().data, rank, shape.data(), owner, nullptr,
+      {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(type)), 1}));
+}
+
+}  // namespace qdelta::python

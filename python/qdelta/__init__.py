@@ -1,0 +1,44 @@
+"""Linear attention, DeltaNet, Gated DeltaNet and Q-Delta, on NumPy arrays and torch tensors."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from qdelta import _native, fla
+from qdelta._check import Report, Support, assert_correct, check
+from qdelta._kernels import advance, backward, forward
+from qdelta._native import Error, has_cuda, instruction_set
+from qdelta._patch import Patch, patch_transformers, unpatch_transformers
+from qdelta._trace import Trace, trace
+
+__version__ = _native.version
+
+__all__ = [
+    "Error",
+    "Patch",
+    "Report",
+    "Support",
+    "Trace",
+    "advance",
+    "assert_correct",
+    "backward",
+    "check",
+    "fla",
+    "forward",
+    "has_cuda",
+    "instruction_set",
+    "patch_transformers",
+    "trace",
+    "unpatch_transformers",
+]
+
+if TYPE_CHECKING:
+    from qdelta import distributed as distributed
+    from qdelta import nn as nn
+    from qdelta import ops as ops
+else:
+
+    def __getattr__(name):
+        """Imports the modules that may need torch on first use."""
+        if name in ("distributed", "memory", "nn", "ops"):
+            return importlib.import_module(f"qdelta.{name}")
+        raise AttributeError(f"module 'qdelta' has no attribute {name!r}")

@@ -1,0 +1,65 @@
+"""Raw gates turned into g, β and λ by torch, so that autograd and compilers can follow."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from qdelta._call import RAW_GATES, Call, bad
+
+_FORMS = (("g", "alpha", "a"), ("beta", "beta_logit"), ("lam", "lam_logit"))
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """The tensor in at least single precision."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def _require_consistent(call: Call) -> None:
+    for forms in _FORMS:
+        given = [name for name in forms if getattr(call, name) is not None]
+        if len(given) > 1:
+            raise bad(given[1], f"none beside {given[0]}", list(getattr(call, given[1]).shape))
+    for name, tensor in (("a_log", call.a_log), ("dt_bias", call.dt_bias)):
+        if call.a is None and tensor is not None:
+            raise bad(name, "none, because a is not given", list(tensor.shape))
+    if call.beta_logit is None and call.beta_max != 1:
+        raise bad("beta_max", "1 without beta_logit", call.beta_max)
+    if not -math.inf < call.beta_max < math.inf:
+        raise bad("beta_max", "a finite number", call.beta_max)
+
+
+def softplus_decay(a: Tensor, a_log: Tensor | None, dt_bias: Tensor | None) -> Tensor:
+    """g = −exp(a_log) · softplus(a + dt_bias)."""
+    if a.ndim not in (3, 4):
+        raise bad("a", "[B, T, Hv, K] or [B, T, Hv]", list(a.shape))
+    if a_log is None or a_log.shape != a.shape[2:3]:
+        got = "none" if a_log is None else list(a_log.shape)
+        raise bad("a_log", f"[Hv] = [{a.shape[2]}]", got)
+    per_head = (a.shape[2], *[1] * (a.ndim - 3))
+    a = widen(a)
+    if dt_bias is not None:
+        if dt_bias.shape != a.shape[2:] and dt_bias.shape != a_log.shape:
+            raise bad("dt_bias", "[Hv], or [Hv, K] with a decay per key", list(dt_bias.shape))
+        a = a + (dt_bias.view(per_head) if dt_bias.ndim == 1 else dt_bias)
+    return -widen(a_log).exp().view(per_head) * torch.nn.functional.softplus(a, threshold=40)
+
+
+def _log(alpha: Tensor) -> Tensor:
+    """log α, with a gradient of 0 at α = 0 where the plain one is 0 / 0."""
+    reset = alpha == 0
+    return widen(alpha).masked_fill(reset, 1).log().masked_fill(reset, -math.inf)
+
+
+def without_raw_gates(call: Call) -> Call:
+    _require_consistent(call)
+    g, beta, lam = call.g, call.beta, call.lam
+    if call.alpha is not None:
+        g = _log(call.alpha)
+    if call.a is not None:
+        g = softplus_decay(call.a, call.a_log, call.dt_bias)
+    if call.beta_logit is not None:
+        beta = call.beta_max * widen(call.beta_logit).sigmoid()
+    if call.lam_logit is not None:
+        lam = widen(call.lam_logit).sigmoid()
+    return Call(*call[: RAW_GATES.start])._replace(g=g, beta=beta, lam=lam)
