@@ -5,14 +5,15 @@ CUDA ?= 0
 PREFIX ?= /usr/local
 CMAKE_FLAGS ?=
 PYTHON ?= python3
+export JOBS PYTHON
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: demo test test-cpp test-python bench bench-peers install clean
+.PHONY: demo test test-cpp test-python test-wheel bench bench-peers bench-python install clean
 
 # $(call configure,tests and examples,benchmarks). What is left out is not looked for or fetched.
 configure = cmake -S . -B "$(BUILD)" -DQDELTA_CUDA=$(CUDA) -DQDELTA_TESTS=$(1) \
-	-DQDELTA_EXAMPLES=$(1) -DQDELTA_BENCHMARKS=$(2) $(CMAKE_FLAGS)
+	-DQDELTA_EXAMPLES=$(1) -DQDELTA_BENCHMARKS=$(2) -DQDELTA_PYTHON=OFF $(CMAKE_FLAGS)
 build = cmake --build "$(BUILD)" --parallel $(JOBS)
 
 demo:
@@ -30,6 +31,9 @@ test-cpp:
 test-python:
 	python/test.sh "$(BUILD)"
 
+test-wheel:
+	python/test.sh "$(BUILD)" packaging
+
 bench:
 	$(call configure,OFF,ON)
 	$(build) --target qdelta_bench
@@ -39,6 +43,9 @@ bench-peers:
 	$(call configure,OFF,ON)
 	$(build) --target qdelta_c
 	"$(PYTHON)" bench/peers/compare.py --build "$(BUILD)" $(ARGS)
+
+bench-python:
+	python/test.sh "$(BUILD)" bench $(ARGS)
 
 install:
 	$(call configure,OFF,OFF) -DCMAKE_INSTALL_PREFIX="$(PREFIX)"

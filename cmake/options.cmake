@@ -16,6 +16,7 @@ option(QDELTA_CUDA "Build the CUDA backend into the compiled parts" OFF)
 option(QDELTA_OPENMP "Use OpenMP if the compiler has it" ON)
 option(QDELTA_FETCH "Download missing libraries into the build folder" ON)
 option(QDELTA_WERROR "Treat warnings in our own code as errors" OFF)
+option(QDELTA_FUZZ "Build the libFuzzer targets" OFF)
 set(QDELTA_SANITIZE "" CACHE STRING "Sanitizers for our own code, such as address,undefined")
 set(QDELTA_ONLY "" CACHE STRING
   "Configure only the folders with these names, such as core;cli;examples. Empty means all")

@@ -1,5 +1,5 @@
 # libqdelta, shared (qdelta::c) and static (qdelta::c_static). Each holds the kernels too.
-set(backends qdelta_runtime)
+set(backends qdelta_runtime qdelta_reference)
 if(QDELTA_CUDA)
   list(APPEND backends qdelta_cuda)
 endif()

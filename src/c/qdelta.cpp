@@ -6,7 +6,7 @@
 #include <variant>
 
 #include "c/convert.hpp"
-#include "qdelta/reference/executor.hpp"
+#include "reference/compiled.hpp"
 #include "runtime/runtime.hpp"
 
 #ifdef QDELTA_WITH_CUDA
@@ -17,9 +17,9 @@ namespace qd = qdelta;
 
 struct qdelta_executor {
 #ifdef QDELTA_WITH_CUDA
-  std::variant<qd::runtime::Cpu, qd::Reference, qd::runtime::CudaExecutor> where;
+  std::variant<qd::runtime::Cpu, qd::runtime::Reference, qd::runtime::CudaExecutor> where;
 #else
-  std::variant<qd::runtime::Cpu, qd::Reference> where;
+  std::variant<qd::runtime::Cpu, qd::runtime::Reference> where;
 #endif
 };
 
@@ -77,7 +77,7 @@ qdelta_status qdelta_create_cpu(int32_t threads, qdelta_executor** executor) {
 }
 
 qdelta_status qdelta_create_reference(qdelta_executor** executor) {
-  return create(executor, [] { return qd::Reference{}; });
+  return create(executor, [] { return qd::runtime::Reference{}; });
 }
 
 qdelta_status qdelta_create_cuda([[maybe_unused]] int32_t device, [[maybe_unused]] void* stream,
@@ -85,7 +85,7 @@ qdelta_status qdelta_create_cuda([[maybe_unused]] int32_t device, [[maybe_unused
 #ifdef QDELTA_WITH_CUDA
   return create(executor, [&] { return qd::runtime::CudaExecutor(stream, device); });
 #else
-  return create(executor, []() -> qd::Reference {
+  return create(executor, []() -> qd::runtime::Reference {
     throw qd::c::Unsupported("this library was built without CUDA (-DQDELTA_CUDA=ON)");
   });
 #endif
@@ -131,7 +131,7 @@ const char* qdelta_instruction_set(const qdelta_executor* executor) {
   if (const auto* cpu = std::get_if<qd::runtime::Cpu>(&executor->where)) {
     return cpu->instruction_set();
   }
-  return std::holds_alternative<qd::Reference>(executor->where) ? "reference" : "cuda";
+  return std::holds_alternative<qd::runtime::Reference>(executor->where) ? "reference" : "cuda";
 }
 
 int32_t qdelta_threads(const qdelta_executor* executor) {

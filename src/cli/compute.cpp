@@ -4,8 +4,8 @@
 #include <chrono>
 #include <limits>
 
-#include "qdelta/reference/executor.hpp"
 #include "qdelta/reference/transposed_gram.hpp"
+#include "reference/compiled.hpp"
 #include "runtime/runtime.hpp"
 
 #ifdef QDELTA_WITH_CUDA
@@ -74,7 +74,7 @@ Timing compute_textbook(const Job& job, casefile::CaseFile& file) {
   const char* name = file.transposed_gram ? "the variant transposed-gram" : "the reference";
   if (job.device != "cpu") throw Error("--device", std::string("cpu, for ") + name, job.device);
   Pass pass{file, {}, job.repeat, DType::f64, DType::f64};
-  if (!file.transposed_gram) return pass.on(Reference{}, name);
+  if (!file.transposed_gram) return pass.on(runtime::Reference{}, name);
   if (job.method == "recurrent") pass.options.method = Method::recurrent;  // which it refuses
   if (job.chunk > 0) file.variant_chunk = job.chunk;
   if (file.variant_chunk == 0) file.variant_chunk = detail::kAuthorsChunk;

@@ -1,0 +1,95 @@
+# Uses qdelta from a project outside the checkout, in the way that WAY names.
+cmake_minimum_required(VERSION 3.21)
+
+execute_process(COMMAND mktemp -d OUTPUT_VARIABLE work OUTPUT_STRIP_TRAILING_WHITESPACE
+  COMMAND_ERROR_IS_FATAL ANY)
+file(COPY ${CMAKE_CURRENT_LIST_DIR}/consumer ${CMAKE_CURRENT_LIST_DIR}/c_consumer
+  DESTINATION ${work})
+set(warnings -Wall -Wextra -Werror)
+set(libraries -DQDELTA_EIGEN_INCLUDE_DIR=${EIGEN} -DQDELTA_XSIMD_INCLUDE_DIR=${XSIMD})
+
+function(run)
+  execute_process(COMMAND ${ARGN} WORKING_DIRECTORY ${work} COMMAND_ECHO STDOUT
+    COMMAND_ERROR_IS_FATAL ANY)
+endfunction()
+
+function(build_and_run_consumer)
+  list(JOIN warnings " " flags)
+  run(${CMAKE_COMMAND} -S consumer -B build -DCMAKE_CXX_COMPILER=${CXX} -DCMAKE_CXX_FLAGS=${flags}
+    -DWAY=${WAY} ${ARGN})
+  run(${CMAKE_COMMAND} --build build)
+  run(build/consumer)
+endfunction()
+
+# Into one place, and then moved to another, as a package manager does.
+function(install_qdelta)
+  run(${CMAKE_COMMAND} --install ${BUILD} --prefix ${work}/staged --component Unspecified)
+  file(RENAME ${work}/staged ${work}/prefix)
+endfunction()
+
+function(use_find_package)
+  install_qdelta()
+  build_and_run_consumer(-DCMAKE_PREFIX_PATH=${work}/prefix)
+endfunction()
+
+function(use_add_subdirectory)
+  build_and_run_consumer(-DQDELTA=${SOURCE} ${libraries})
+endfunction()
+
+function(use_fetch_content)
+  find_program(git git)
+  if(NOT git)
+    message("Skipped: there is no git")
+    return()
+  endif()
+  # A new repository, so that this tests the files as they are, committed or not.
+  foreach(item CMakeLists.txt bench cmake examples include src tests)
+    file(COPY ${SOURCE}/${item} DESTINATION ${work}/repository)
+  endforeach()
+  set(git ${CMAKE_COMMAND} -E env --unset=GIT_DIR --unset=GIT_INDEX_FILE ${git} -C repository
+    -c user.name=qdelta -c user.email= -c commit.gpgsign=false -c init.defaultBranch=main)
+  run(${git} init --quiet)
+  run(${git} add .)
+  run(${git} commit --quiet --no-verify --message=qdelta)
+  build_and_run_consumer(-DQDELTA=file://${work}/repository ${libraries})
+endfunction()
+
+# With no OpenMP, and with every header in both units, so that a function that lacks `inline` shows.
+function(use_plain_compiler)
+  file(GLOB headers ${SOURCE}/include/qdelta/*.hpp)
+  list(FILTER headers EXCLUDE REGEX "cuda[^/]*$")
+  list(TRANSFORM headers PREPEND --include=)
+  run(${CXX} -std=c++20 ${warnings} -I${SOURCE}/include -I${EIGEN} -I${XSIMD} ${headers}
+    consumer/main.cpp consumer/example.cpp -o plain)
+  run(./plain)
+endfunction()
+
+function(use_c_library)
+  install_qdelta()
+  file(COPY ${SOURCE}/examples/c/prefill_then_decode.c DESTINATION ${work}/c_consumer)
+  run(${CMAKE_COMMAND} -S c_consumer -B build -DCMAKE_C_COMPILER=${CC}
+    -DCMAKE_PREFIX_PATH=${work}/prefix)
+  run(${CMAKE_COMMAND} --build build)
+  run(build/with_c)
+  run(build/with_c_static)
+
+  find_program(pkg_config pkg-config)
+  if(NOT pkg_config)
+    message("Skipped: there is no pkg-config")
+    return()
+  endif()
+  set(lib ${work}/prefix/${LIBDIR})
+  set(ENV{PKG_CONFIG_PATH} ${lib}/pkgconfig)
+  foreach(linking "" --static)
+    execute_process(COMMAND ${pkg_config} --cflags --libs ${linking} qdelta OUTPUT_VARIABLE flags
+      COMMAND_ERROR_IS_FATAL ANY)
+    separate_arguments(flags UNIX_COMMAND "${flags}")
+    run(${CC} c_consumer/prefill_then_decode.c ${flags} -Wl,-rpath,${lib} -o with_pkg_config)
+    run(./with_pkg_config)
+    file(GLOB shared ${lib}/libqdelta.so*)
+    file(REMOVE ${shared} ${work}/with_pkg_config)
+  endforeach()
+endfunction()
+
+cmake_language(CALL use_${WAY})
+file(REMOVE_RECURSE ${work})
