@@ -1,8 +1,8 @@
 # Tests that hold for every executor. A program links these and defines `backends()`.
-add_library(qdelta_cases STATIC cases.cpp oracle.cpp)
+add_library(qdelta_cases STATIC cases.cpp)
 add_library(qdelta_properties OBJECT accuracy.cpp causality.cpp serving.cpp)
 add_library(qdelta_gradient_properties OBJECT gradients.cpp)
-target_link_libraries(qdelta_cases PUBLIC qdelta::qdelta qdelta_test_support)
+target_link_libraries(qdelta_cases PUBLIC qdelta_reference qdelta_test_support)
 qdelta_set_warnings(qdelta_cases)
 foreach(target qdelta_properties qdelta_gradient_properties)
   target_link_libraries(${target} PUBLIC qdelta_cases)

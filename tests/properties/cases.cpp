@@ -7,6 +7,8 @@
 #include <numeric>
 #include <sstream>
 
+#include "reference/compiled.hpp"
+
 namespace qdelta::test {
 namespace {
 
@@ -132,6 +134,14 @@ void for_each_trial(const std::function<void(Trial&)>& property, double share) {
       property(trial);
     }
   }
+}
+
+Results expected(const Case& c) { return evaluate(runtime::Reference{}, c); }
+
+Gradients expected_gradients(const Case& c, const OutputGradients& given) {
+  Gradients gradients = c.blank_gradients(DType::f64);
+  backward(runtime::Reference{}, c.inputs(), c.states(), given, gradients.views());
+  return gradients;
 }
 
 bool same_bits(const View& a, const View& b) {

@@ -11,7 +11,6 @@ namespace qdelta::detail::cpu {
 template <class S>
 class BackwardKernel {
   using Real = typename S::Real;
-  using Vec = typename S::Vec;
 
  public:
   BackwardKernel(const BackwardProblem& problem, const BackwardTask& task, Arena& arena)
@@ -99,9 +98,7 @@ class BackwardKernel {
     const Rows<Real> d_out = products_.flow.alternate(1);
     read_or_zero(token_block(given_.out, tokens, out_head_), tokens.count, d_out);
     for (Index i = 0; i < tokens.count; ++i) {
-      for (Index at = 0; at < width_; at += S::kLanes) {
-        S::store(d_out[i] + at, S::load(d_out[i] + at) * Vec(static_cast<Real>(problem_.scale)));
-      }
+      S::scale(d_out[i], static_cast<Real>(problem_.scale), d_out[i], width_);
     }
     products_.reverse(state_before(chunk), errors_of(chunk), g_);
     vectors_.compute();
@@ -141,11 +138,7 @@ class BackwardKernel {
     if (first || !to) return Pack<S>::write(gradient, to);
     const Index width = round_up(to.columns, S::kLanes);
     Pack<S>::read(to.read_only(), sum_, width);
-    for (Index row = 0; row < to.rows; ++row) {
-      for (Index at = 0; at < width; at += S::kLanes) {
-        S::store(sum_[row] + at, S::load(sum_[row] + at) + S::load(gradient[row] + at));
-      }
-    }
+    for (Index row = 0; row < to.rows; ++row) S::add(sum_[row], 1, gradient[row], width);
     Pack<S>::write(sum_, to);
   }
 
@@ -163,6 +156,8 @@ class BackwardKernel {
       ahead_.add(own_block(wanted_.k, tokens));
       ahead_.add(own_block(wanted_.v, tokens));
     }
+    ahead_.add(errors_of(chunk), size_);
+    ahead_.add(state_before(reversing || chunk + 1 == chunks_ ? chunk : chunk + 1), keys_);
     ahead_.spread_over(products_.prefetch_steps());
   }
 

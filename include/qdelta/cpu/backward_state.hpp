@@ -10,7 +10,6 @@ namespace qdelta::detail::cpu {
 template <class S>
 class StateProducts {
   using Real = typename S::Real;
-  using Vec = typename S::Vec;
   static constexpr Index kPanel = kTileWidth<S>;
 
  public:
@@ -62,11 +61,7 @@ class StateProducts {
   /// Sets every public member, and takes G back to the start of the chunk.
   void reverse(Rows<Real> state, Rows<Real> errors, Rows<Real> g) {
     const Index count = chunk_.count;
-    for (Index i = 0; i < count; ++i) {
-      for (Index at = 0; at < width_; at += S::kLanes) {
-        S::store(z_[i] + at, Vec(chunk_.beta[i]) * S::load(errors[i] + at));
-      }
-    }
+    for (Index i = 0; i < count; ++i) S::scale(z_[i], chunk_.beta[i], errors[i], width_);
     sum_rows_of_product(state, g);
     Pack<S>::transpose(z_, count, values_, turned_);
     times_transposed(g, count, d_leaving);  // Z Gᵀ
@@ -139,9 +134,7 @@ class StateProducts {
   void retreat(Rows<Real> g, Index column) const {
     for (Index row = 0; row < 2 * chunk_.count; ++row) {
       const Real gamma = chunk_.since_start[row / 2];
-      Tile<S, 1> scaled;
-      scaled.add_row(0, row % 2 == 0 ? -gamma : gamma, flow[row] + column);
-      scaled.store_row(0, spare_[row]);
+      S::scale(spare_[row], row % 2 == 0 ? -gamma : gamma, flow[row] + column, kPanel);
     }
     stages_.decay_and_add(g, as_left_transposed(chunk_.entering), spare_, 2 * chunk_.count, g);
   }
@@ -153,9 +146,16 @@ class StateProducts {
     Pack<S>::transpose(product_, keys_, rows, to);
   }
 
+  /// The row sums of S ⊙ G.
   void sum_rows_of_product(Rows<Real> state, Rows<Real> g) const {
-    S::store(d_whole_decay + key_width_ - S::kLanes, S::zero());
-    for (Index d = 0; d < keys_; ++d) d_whole_decay[d] = S::dot(state[d], g[d], width_);
+    for (Index first = 0; first < keys_; first += S::kLanes) {
+      typename S::Vec sums[S::kLanes];
+      for (int i = 0; i < S::kLanes; ++i) {
+        sums[i] =
+            first + i < keys_ ? S::products(state[first + i], g[first + i], width_) : S::zero();
+      }
+      S::store(d_whole_decay + first, S::row_sums(sums));
+    }
   }
 
   const Chunk<S>& chunk_;

@@ -114,9 +114,9 @@ class VectorGradients {
       for (Index d = 0; d < width_; d += S::kLanes) total += S::load(log_decay[i] + d);
       head_decay[i] = S::sum(total);
     }
-    if (c.erases() && !problem_.x) add_scaled(k[i], 1, x[i]);
+    if (c.erases() && !problem_.x) S::add(k[i], 1, x[i], width_);
     if (c.lambda != nullptr) {  // x = k + λq
-      add_scaled(q[i], c.lambda[i], x[i]);
+      S::add(q[i], c.lambda[i], x[i], width_);
       lambda[i] = S::dot(query, x[i], width_);
     }
     if (!problem_.l2norm) return;
@@ -124,18 +124,10 @@ class VectorGradients {
     through_normalisation(k[i], c.keys[i], c.key_factors[i]);
   }
 
-  void add_scaled(Real* to, Real factor, const Real* from) const {
-    for (Index d = 0; d < width_; d += S::kLanes) {
-      S::store(to + d, S::fma(Vec(factor), S::load(from + d), S::load(to + d)));
-    }
-  }
-
   /// For â = factor · a:  da = factor (dâ − â (â·dâ)).
   void through_normalisation(Real* gradient, const Real* unit, Real factor) const {
-    const Vec along(-S::dot(unit, gradient, width_));
-    for (Index d = 0; d < width_; d += S::kLanes) {
-      S::store(gradient + d, Vec(factor) * S::fma(along, S::load(unit + d), S::load(gradient + d)));
-    }
+    S::add(gradient, -S::dot(unit, gradient, width_), unit, width_);
+    S::scale(gradient, factor, gradient, width_);
   }
 
   const Chunk<S>& chunk_;

@@ -32,7 +32,9 @@ class ChunkedKernel {
       for (Index member = 0; member < task_.heads; ++member) {
         const bool last = member + 1 == task_.heads;
         queue_prefetch(last ? next : tokens, last ? 0 : member + 1);
-        run_chunk(tokens, member);
+        for (Index reader = 0; reader < problem_.readers(); ++reader) {
+          run_chunk(tokens, member, reader);
+        }
         save_snapshot(next.first - sequence.begin, member);
       }
       tokens = next;
@@ -90,36 +92,44 @@ class ChunkedKernel {
     ahead_.spread_over(width_ / kPanel * stages_.steps_per_panel());
   }
 
-  void run_chunk(Tokens tokens, Index member) {
-    const Index h = head(member);
-    const Index readers = problem_.readers();
-    Pack<S>::read(own_columns(token_block(problem_.v, tokens, h)), z_, width_);
-    for (Index reader = 0; reader < readers; ++reader) {
-      chunk_.prepare(tokens, h, reader);
-      const bool solves = reader == 0 && chunk_.erases();
-      if (reader == 0 && !solves && problem_.beta) scale_values();
-      for (Index column = 0; column < width_; column += kPanel) {
-        const Rows<Real> panel = state(member).panel(column);
-        const Rows<Real> z = z_.from(0, column);
-        if (solves) {
-          stages_.solve_and_read(panel, z, out_.from(0, column));
-        } else {
-          stages_.read(panel, z, out_.from(0, column));
-        }
-        if (reader + 1 == readers) stages_.advance(panel, z, panel, spare_);
-      }
-      const Index out_head = problem_.output_head(h, reader);
-      Pack<S>::write(out_, own_columns(token_block(problem_.out, tokens, out_head)));
-    }
+  /// Tiles can work on the caller's memory itself if it has their type and width.
+  template <class Void>
+  [[nodiscard]] bool fits_tiles(const BasicBlock<Void>& block) const {
+    return block.dtype == dtype_of<Real> && block.column_stride == 1 && block.columns == width_;
   }
 
-  /// With x = 0 there is nothing to solve: Z = Diag(β) V.
-  void scale_values() {
-    for (Index i = 0; i < chunk_.count; ++i) {
-      for (Index at = 0; at < width_; at += S::kLanes) {
-        S::store(z_[i] + at, S::load(z_[i] + at) * typename S::Vec(chunk_.beta[i]));
-      }
+  Rows<const Real> values(Tokens tokens, Index h) const {
+    const Block v = own_columns(token_block(problem_.v, tokens, h));
+    if (chunk_.erases() && fits_tiles(v)) return {static_cast<const Real*>(v.data), v.row_stride};
+    Pack<S>::read(v, z_, width_);
+    // With x = 0 there is nothing to solve: Z = Diag(β) V.
+    if (!chunk_.erases() && problem_.beta) {
+      for (Index i = 0; i < tokens.count; ++i) S::scale(z_[i], chunk_.beta[i], z_[i], width_);
     }
+    return {z_.data, z_.stride};
+  }
+
+  /// The first reader of a state finds Z on the way, and the last moves the state on.
+  void run_chunk(Tokens tokens, Index member, Index reader) {
+    const Index h = head(member);
+    chunk_.prepare(tokens, h, reader);
+    const Rows<const Real> v = reader == 0 ? values(tokens, h) : Rows<const Real>{};
+    const MutableBlock target =
+        own_columns(token_block(problem_.out, tokens, problem_.output_head(h, reader)));
+    const bool direct = fits_tiles(target);
+    const Rows<Real> out =
+        direct ? Rows<Real>{static_cast<Real*>(target.data), target.row_stride} : out_;
+    for (Index column = 0; column < width_; column += kPanel) {
+      const Rows<Real> panel = state(member).panel(column);
+      const Rows<Real> z = z_.from(0, column);
+      if (reader == 0 && chunk_.erases()) {
+        stages_.solve_and_read(panel, v.from(0, column), z, out.from(0, column));
+      } else {
+        stages_.read(panel, z, out.from(0, column));
+      }
+      if (reader + 1 == problem_.readers()) stages_.advance(panel, z, panel, spare_);
+    }
+    if (!direct) Pack<S>::write(out, target);
   }
 
   const Problem& problem_;

@@ -26,9 +26,7 @@ class Operands {
     for (Index t = 0; t < tokens.count; ++t) {
       const Real squares = S::dot(to[t], to[t], key_width_) + Real(kL2Epsilon);
       const Real factor = Real(1 / __builtin_sqrt(double{squares}));
-      for (Index d = 0; d < key_width_; d += S::kLanes) {
-        S::store(to[t] + d, S::load(to[t] + d) * Vec(factor));
-      }
+      S::scale(to[t], factor, to[t], key_width_);
       if (factors != nullptr) factors[t] = factor;
     }
   }

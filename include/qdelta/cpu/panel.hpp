@@ -62,10 +62,10 @@ class PanelStages {
   [[nodiscard]] Index steps_per_panel() const { return keys_ / kTileRows<S>; }
 
   /// Solves (I + A) Z = Diag(β) (V − X̄ S) by forward substitution, and forms
-  /// O = scale · (Q̄ S + P Z) in the same pass over S. `z` holds V on entry.
-  void solve_and_read(Rows<Real> state, Rows<Real> z, Rows<Real> out) const {
+  /// O = scale · (Q̄ S + P Z) in the same pass over S. `v` may be `z`.
+  void solve_and_read(Rows<Real> state, Rows<const Real> v, Rows<Real> z, Rows<Real> out) const {
     for_each_tile<kTileRows<S> / 2>(chunk_.count, [&]<int kTokens>(Index first, Constant<kTokens>) {
-      solve_and_read_tile<kTokens>(first, state, z, out);
+      solve_and_read_tile<kTokens>(first, state, v, z, out);
     });
   }
 
@@ -79,9 +79,7 @@ class PanelStages {
   /// S = Γ_C S + K̂ᵀ Z, from one panel to another or in place. `spare` is C rows of a panel.
   void advance(Rows<Real> from, Rows<Real> z, Rows<Real> to, Rows<Real> spare) const {
     for (Index j = 0; j < chunk_.count; ++j) {
-      Tile<S, 1> row;
-      row.add_row(0, chunk_.until_end[j], z[j]);
-      row.store_row(0, spare[j]);
+      S::scale(spare[j], chunk_.until_end[j], z[j], kTileWidth<S>);
     }
     decay_and_add(from, as_left(chunk_.leaving), spare, chunk_.count, to);
   }
@@ -90,20 +88,22 @@ class PanelStages {
   QDELTA_INLINE void decay_and_add(Rows<Real> from, Left<Real> left, Rows<Real> right, Index depth,
                                    Rows<Real> to) const {
     const Real* decay = chunk_.whole_decay;
-    for_each_tile<kTileRows<S>>(keys_, [&]<int kRows>(Index first, Constant<kRows>) {
-      ahead_.step();
-      Tile<S, kRows> tile;
-      tile.add_product({left.data + first * left.down, left.down, left.across}, right, depth);
-      QDELTA_UNROLL
-      for (int i = 0; i < kRows; ++i) tile.add_row(i, decay[first + i], from[first + i]);
-      tile.store(to.from(first));
-    });
+    for_each_tile<kTileRows<S>>(
+        keys_, [&]<int kRows>(Index first, Constant<kRows>) QDELTA_INLINE_LAMBDA {
+          ahead_.step();
+          Tile<S, kRows> tile;
+          tile.add_product({left.data + first * left.down, left.down, left.across}, right, depth);
+          QDELTA_UNROLL
+          for (int i = 0; i < kRows; ++i) tile.add_row(i, decay[first + i], from[first + i]);
+          tile.store(to.from(first));
+        });
   }
 
  private:
   /// Rows 2i and 2i + 1 of the tile become z and o of token first + i.
   template <int kTokens>
-  void solve_and_read_tile(Index first, Rows<Real> state, Rows<Real> z, Rows<Real> out) const {
+  void solve_and_read_tile(Index first, Rows<Real> state, Rows<const Real> v, Rows<Real> z,
+                           Rows<Real> out) const {
     const Chunk<S>& c = chunk_;
     Tile<S, 2 * kTokens> tile;
     tile.add_product(as_left(c.entering.from(2 * first)), state, keys_);
@@ -114,8 +114,8 @@ class PanelStages {
       const Real gamma = c.since_start[first + i];
       QDELTA_UNROLL
       for (int j = 0; j < kTileVectors; ++j) {
-        const Vec v = S::load(z[first + i] + j * S::kLanes);
-        tile.at[2 * i][j] = S::fma(Vec(-gamma), tile.at[2 * i][j], v);
+        const Vec value = S::load(v[first + i] + j * S::kLanes);
+        tile.at[2 * i][j] = S::fma(Vec(-gamma), tile.at[2 * i][j], value);
       }
       tile.scale_row(2 * i + 1, gamma);
     }

@@ -25,9 +25,19 @@ class Prefetcher {
     const auto* first = static_cast<const std::byte*>(block.data);
     const auto skew = static_cast<Index>(reinterpret_cast<std::uintptr_t>(first) % Arena::kLine);
     const Index length = ceil_div(skew + block.columns * element, Arena::kLine);
-    queue_[count_++] = {reinterpret_cast<std::intptr_t>(first), block.row_stride * element,
+    const Region region{reinterpret_cast<std::intptr_t>(first), block.row_stride * element,
                         block.rows, length, 0};
-    lines_ += block.rows * length;
+    // Each row may lie in a page of its own. Asked for together, their page walks overlap.
+    for (Index row = 0; length > 1 && row < region.rows; ++row) {
+      fetch(region.row + row * region.stride);
+    }
+    queue_[count_++] = region;
+    lines_ += region.rows * length;
+  }
+
+  template <class Real>
+  QDELTA_INLINE void add(Rows<Real> scratch, Index rows) {
+    add(Block{scratch.data, dtype_of<Real>, 1, rows * scratch.stride, 0, 1});
   }
 
   /// Sets the pace so that the queue empties over this many calls of `step`.

@@ -152,7 +152,7 @@ class RecurrentKernel {
     for (Index reader = 0; reader < problem_.readers(); ++reader) {
       if (reader > 0) {
         read_query(token, head, reader);
-        for (Index d = 0; d < problem_.shape.key_dim; ++d) token_.q[d] *= token_.scale;
+        S::scale(token_.q, token_.scale, token_.q, operands_.key_width());
         multiply<S>(Rows<Real>{token_.q, 0}, state, 1, width_, problem_.shape.key_dim,
                     Rows<Real>{token_.out, 0});
       }

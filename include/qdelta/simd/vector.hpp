@@ -18,6 +18,7 @@
 
 // Tiles stay in registers only if the loops over them are unrolled, which -O2 does not promise.
 #define QDELTA_UNROLL _Pragma("GCC unroll 16")
+#define QDELTA_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace qdelta::detail {
 
@@ -124,11 +125,28 @@ struct Simd {
     return Register(value + twin)[0];
   }
 
-  /// Of two rows whose length is a whole number of vectors.
-  static QDELTA_INLINE Real dot(const Real* a, const Real* b, Index length) {
+  // Operations on rows whose length is a whole number of vectors.
+
+  /// to = factor · from
+  static QDELTA_INLINE void scale(Real* to, Real factor, const Real* from, Index length) {
+    for (Index at = 0; at < length; at += kLanes) store(to + at, Vec(factor) * load(from + at));
+  }
+
+  /// to += factor · from
+  static QDELTA_INLINE void add(Real* to, Real factor, const Real* from, Index length) {
+    for (Index at = 0; at < length; at += kLanes) {
+      store(to + at, fma(Vec(factor), load(from + at), load(to + at)));
+    }
+  }
+
+  /// The dot product, before its lanes are summed.
+  static QDELTA_INLINE Vec products(const Real* a, const Real* b, Index length) {
     Vec total = zero();
     for (Index at = 0; at < length; at += kLanes) total = fma(load(a + at), load(b + at), total);
-    return sum(total);
+    return total;
+  }
+  static QDELTA_INLINE Real dot(const Real* a, const Real* b, Index length) {
+    return sum(products(a, b, length));
   }
 
  private:
