@@ -23,19 +23,17 @@ set(qdelta_source_benchmark "^libbenchmark(-dev|[0-9].*)$"
 
 # Runs apt with package lists of our own, because a fresh machine has none and only root may write
 # the system's. The lists are signed, and they hold each package's hash.
-function(qdelta_apt program folder result)
+function(qdelta_apt folder)
   set(home ${PROJECT_BINARY_DIR}/_deps/apt)
   file(MAKE_DIRECTORY ${home}/lists/partial ${home}/cache/archives/partial ${folder})
-  # Apt reads this in place of its own folder of settings, whose hooks would touch the system.
-  execute_process(COMMAND apt-config dump Acquire OUTPUT_VARIABLE settings)
-  file(WRITE ${home}/apt.conf "${settings}"
-    "Dir::Etc::parts \"/dev/null\";\nDir::State::lists \"${home}/lists\";\n"
-    "Dir::Cache \"${home}/cache\";\nAcquire::http::Timeout \"20\";\n")
+  # The system's settings hold, but not their hooks, which would touch the system's own files.
+  file(WRITE ${home}/apt.conf "#clear APT::Update::Pre-Invoke;\n#clear APT::Update::Post-Invoke;\n"
+    "#clear APT::Update::Post-Invoke-Success;\nAcquire::http::Timeout \"20\";\n")
   execute_process(
-    COMMAND ${CMAKE_COMMAND} -E env APT_CONFIG=${home}/apt.conf ${program} -q ${ARGN}
-    WORKING_DIRECTORY ${folder} OUTPUT_VARIABLE output ERROR_VARIABLE errors)
-  file(APPEND ${PROJECT_BINARY_DIR}/_deps/fetch.log "${program} ${ARGN}\n${output}${errors}")
-  set(${result} "${output}" PARENT_SCOPE)
+    COMMAND ${QDELTA_APT} -q -c ${home}/apt.conf -o Dir::State::lists=${home}/lists
+      -o Dir::Cache=${home}/cache ${ARGN}
+    WORKING_DIRECTORY ${folder} OUTPUT_VARIABLE output ERROR_VARIABLE output)
+  file(APPEND ${PROJECT_BINARY_DIR}/_deps/fetch.log "${output}")
 endfunction()
 
 function(qdelta_unpack_packages pattern folder)
@@ -46,10 +44,10 @@ function(qdelta_unpack_packages pattern folder)
   endif()
   get_property(updated GLOBAL PROPERTY qdelta_apt_updated)
   if(NOT updated)
-    qdelta_apt(apt-get ${folder} _ update)
+    qdelta_apt(${folder} update)
     set_property(GLOBAL PROPERTY qdelta_apt_updated ON)
   endif()
-  qdelta_apt(apt-get ${folder} _ download ${pattern})
+  qdelta_apt(${folder} download ${pattern})
   file(GLOB packages ${folder}/*.deb)
   foreach(package IN LISTS packages)
     execute_process(COMMAND dpkg-deb -x ${package} ${folder} COMMAND_ERROR_IS_FATAL ANY)

@@ -9,4 +9,12 @@ target_compile_definitions(qdelta_test_support PUBLIC QDELTA_CATCH_VERSION=${cat
 target_compile_options(qdelta_test_support PRIVATE -O0 -g0)
 qdelta_set_warnings(qdelta_test_support)
 
+# Compiling the tests takes far longer than running them. A build of only some folders is someone
+# editing them, who gains from separate units.
+add_compile_options($<$<AND:$<CONFIG:Release>,$<COMPILE_LANGUAGE:CXX>>:-O1>)
+if(NOT QDELTA_ONLY AND NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
+endif()
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
 qdelta_add_parts()

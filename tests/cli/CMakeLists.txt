@@ -4,7 +4,6 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 qdelta_add_test(cli SOURCES ${sources} LIBRARIES qdelta_casefile qdelta_reference)
-set_target_properties(test_cli PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_definitions(test_cli PRIVATE
   QDELTA_PROGRAM="$<TARGET_FILE:qdelta_cli>" QDELTA_VERSION_STRING="${PROJECT_VERSION}")
 add_dependencies(test_cli qdelta_cli)
