@@ -28,7 +28,7 @@ class Group(NamedTuple):
 
 
 def group_sources(build: Path) -> dict[Group, list[Path]]:
-    groups = defaultdict(list)
+    groups: dict[Group, list[Path]] = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
         source = Path(entry["file"])
         words = shlex.split(entry["command"])

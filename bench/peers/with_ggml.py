@@ -42,7 +42,7 @@ def _library() -> ctypes.CDLL:
 
 def _contents(tensor: int, size: int) -> Array:
     memory = (ctypes.c_float * size).from_address(_library().ggml_get_data(tensor))
-    return np.frombuffer(memory, np.float32)
+    return np.frombuffer(memoryview(memory), np.float32)
 
 
 class Ggml:

@@ -18,4 +18,4 @@ if(NOT APPLE)
 endif()
 qdelta_set_warnings(qdelta_onnxruntime)
 
-qdelta_add_python_test(example_onnxruntime compare.py $<TARGET_FILE:qdelta_onnxruntime>)
+qdelta_add_python_test(example_onnxruntime in_a_session.py $<TARGET_FILE:qdelta_onnxruntime>)

@@ -1,5 +1,5 @@
 // ONNX's LinearAttention as a custom operator of ONNX Runtime, in the domain "qdelta", on the C
-// library. It has the standard operator's inputs, outputs and attributes. compare.py loads it.
+// library. It has the standard operator's inputs, outputs and attributes. in_a_session.py loads it.
 #define ORT_API_MANUAL_INIT
 #include <onnxruntime_cxx_api.h>
 #include <qdelta.h>

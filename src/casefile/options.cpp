@@ -134,4 +134,9 @@ void put_options(CaseFile& file) {
   if (file.variant_chunk > 0) metadata["variant_chunk"] = std::to_string(file.variant_chunk);
 }
 
+bool is_true_or_false(std::string_view text) {
+  const auto matches = [&](const Word<bool>& word) { return folded(text) == word.text; };
+  return std::any_of(std::begin(kTruths), std::end(kTruths), matches);
+}
+
 }  // namespace qdelta::casefile

@@ -11,4 +11,7 @@ void take_options(CaseFile& file);
 /// Puts them back, each in its standard spelling.
 void put_options(CaseFile& file);
 
+/// In any of the spellings that `take_options` reads.
+bool is_true_or_false(std::string_view text);
+
 }  // namespace qdelta::casefile

@@ -5,6 +5,7 @@
 #include <iostream>
 #include <map>
 
+#include "casefile/options.hpp"
 #include "casefile/output.hpp"
 #include "cli/command.hpp"
 
@@ -21,6 +22,14 @@ std::map<std::string, Listed>& commands() {
   return all;
 }
 
+/// Left to the parser, a value that is optional would swallow the file in `--l2norm CASE`.
+void complete_l2norm(std::vector<std::string>& words) {
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    const bool has_value = i + 1 < words.size() && casefile::is_true_or_false(words[i + 1]);
+    if (words[i] == "--l2norm" && !has_value) words[i] += "=true";
+  }
+}
+
 /// `--version` is another name for the command, and a word that is no command is refused by name.
 std::vector<std::string> reversed_words(int argc, char** argv) {
   std::vector<std::string> words(argv + std::min(argc, 1), argv + argc);
@@ -32,6 +41,7 @@ std::vector<std::string> reversed_words(int argc, char** argv) {
     throw Error("command", "one of " + names + " (see qdelta --help)",
                 words.empty() ? "none" : casefile::excerpt(words[0]));
   }
+  complete_l2norm(words);
   return {words.rbegin(), words.rend()};
 }
 
@@ -98,14 +108,12 @@ void Arguments::flag(const char* name, bool& value, const char* help) {
 void Arguments::case_options(casefile::Metadata& overrides) {
   const auto add = [&](const char* name, const char* key, const char* help) {
     const auto set = [&overrides, key](const std::string& text) { overrides[key] = text; };
-    return app_.add_option_function<std::string>(name, set, help)
+    app_.add_option_function<std::string>(name, set, help)
         ->group("In place of the file's metadata");
   };
   add("--rule", "rule", "linear, deltanet, gdn or qdelta");
   add("--scale", "scale", "Multiplies the output");
-  add("--l2norm", "l2norm", "true or false: normalise q and k first")
-      ->expected(0, 1)
-      ->default_str("true");
+  add("--l2norm", "l2norm", "true or false: normalise q and k first. Alone, it means true");
   add("--head-map,--head_map", "head_map", "interleaved or tiled");
   add("--state-layout,--state_layout", "state_layout", "kv or vk");
   add("--tolerance", "tolerance", "The relative error allowed");

@@ -94,7 +94,8 @@ TEST_CASE("flags override the metadata, and the output records them") {
   CHECK(error_of_results(got.results, c) < 2e-6);
   CHECK(error_of_results(got.results, got.problem) < 2e-6);
   CHECK_THAT(files.run({"--rule", "linear"}).err, contains("note: lambda is not used"));
-  CHECK_FALSE(RunFiles({c}).result({"--l2norm", "false"}).problem.l2norm);
+  CHECK_FALSE(RunFiles({c}).result({"--l2norm", "False"}).problem.l2norm);
+  CHECK(run_program({"run", "--l2norm", files.input, "-o", files.output}).code == 0);
 }
 
 TEST_CASE("run writes gradients when it is given grad_o, and drops stale ones when not") {

@@ -1,6 +1,6 @@
 """Runs LinearAttention in ONNX Runtime, built in and from qdelta, and compares the two.
 
-python compare.py build/examples/libqdelta_onnxruntime.so
+python in_a_session.py build/examples/libqdelta_onnxruntime.so
 """
 
 import sys
