@@ -1,4 +1,14 @@
 #include "cuda/backend.hpp"
+#include "qdelta/cuda/chunked.cuh"
+
+namespace qdelta::detail::gpu {
+
+// Each has a file of its own, so that they compile side by side.
+extern template void launch_chunked<__nv_bfloat16>(const Queue&, const Problem&, Plan);
+extern template void launch_chunked<__half>(const Queue&, const Problem&, Plan);
+
+}  // namespace qdelta::detail::gpu
+
 #include "qdelta/cuda/executor.cuh"
 
 namespace qdelta::runtime {

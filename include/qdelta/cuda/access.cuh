@@ -8,8 +8,7 @@
 #include <limits>
 
 #include "qdelta/core/problem.hpp"
-
-#define QDELTA_DEVICE __device__ __forceinline__
+#include "qdelta/cuda/ptx.cuh"
 
 namespace qdelta {
 
@@ -26,6 +25,11 @@ inline constexpr unsigned kAllLanes = 0xffffffffU;
 inline constexpr int kStrip = 16;
 
 QDELTA_DEVICE int lane_id() { return static_cast<int>(threadIdx.x % kWarp); }
+
+/// Tells the compiler that all lanes have the same value, so that it can branch on it freely.
+QDELTA_DEVICE int warp_uniform(unsigned value) {
+  return static_cast<int>(__shfl_sync(kAllLanes, value, 0));
+}
 
 template <class Real>
 QDELTA_DEVICE Real warp_sum(Real value) {

@@ -97,6 +97,7 @@ struct Column {
 template <class Real>
 __global__ void __launch_bounds__(kWarp)
     general_kernel(const __grid_constant__ Problem p, Division division, Real* scratch) {
+  ptx::follow_previous_kernel();
   const Shape& s = p.shape;
   for (Index job = blockIdx.x; job < s.sequences * s.value_heads * s.value_dim; job += gridDim.x) {
     const Index column = job % s.value_dim;

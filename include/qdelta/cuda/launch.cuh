@@ -7,6 +7,8 @@
 #include <string>
 
 #include "qdelta/cuda/gpu.hpp"
+#include "qdelta/cuda/ptx.cuh"
+#include "qdelta/cuda/tuning.hpp"
 
 namespace qdelta::detail::gpu {
 
@@ -14,7 +16,24 @@ namespace qdelta::detail::gpu {
 struct Queue {
   Gpu gpu;
   cudaStream_t stream;
+  bool hopper;    ///< the kernels that this GPU runs were compiled for sm_90a
+  bool overlaps;  ///< they wait for their predecessors themselves, so they may be launched early
 };
+
+/// Never runs. Its attributes tell the host which build of the kernels the driver has picked.
+template <int kIfHopper>
+__global__ void __launch_bounds__(QDELTA_HOPPER ? kIfHopper : 2 * kIfHopper) marker_kernel() {}
+
+inline Queue open_queue(int ordinal, cudaStream_t stream) {
+  constexpr int kIfHopper = 32;
+  const Gpu gpu = describe_gpu(ordinal);
+  const CurrentGpu current(ordinal);
+  const RelaxedCapture relaxed;
+  cudaFuncAttributes built{};
+  check(cudaFuncGetAttributes(&built, marker_kernel<kIfHopper>),
+        ("find kernels compiled for sm_" + std::to_string(gpu.capability)).c_str());
+  return {gpu, stream, built.maxThreadsPerBlock == kIfHopper, built.ptxVersion >= 90};
+}
 
 /// Grids have one axis, because the other two end at 65,535.
 struct Grid {
@@ -41,6 +60,11 @@ void launch(const Queue& queue, void (*kernel)(Parameters...), const Grid& grid,
   config.blockDim = dim3(static_cast<unsigned>(grid.threads));
   config.dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes);
   config.stream = queue.stream;
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  config.attrs = &early;
+  config.numAttrs = queue.overlaps && tuned("QD_PDL", 1) ? 1 : 0;
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
 }
 

@@ -1,0 +1,114 @@
+"""Times qdelta's CUDA kernels beside flash-linear-attention's, and prints Markdown tables.
+
+python bench/cuda/compare.py build/lib/libqdelta_bench_cuda.so [prefill per-key decode accuracy]
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from contenders import Kernel, copy_bandwidth, fla, load_qdelta, seconds
+from workloads import DECODE, PER_KEY, PREFILL, Inputs, Shape, distance, draw, exact
+
+AGREEMENT = 1e-2
+Rows = Iterator[list[str]]
+
+
+def hard_inputs(per_key: bool) -> Iterator[tuple[str, Inputs]]:
+    x = draw(Shape(1, 1024, 32, 32), per_key=per_key)
+    rare = torch.rand_like(x.g) < 0.06
+    repeated = replace(x, k=x.k[:, :1].expand_as(x.k).contiguous(), g=x.g * 1e-5)
+    yield "ordinary", x
+    yield "g near −1e-6", replace(x, g=repeated.g)
+    yield "6% of g = −1e6", replace(x, g=x.g.masked_fill(rare, -1e6))
+    yield "6% of g = −∞", replace(x, g=x.g.masked_fill(rare, -math.inf))
+    yield "identical keys, β near 1", replace(repeated, beta=0.9 + 0.1 * x.beta)
+    yield "identical keys, β = 1.99", replace(repeated, beta=torch.full_like(x.beta, 1.99))
+
+
+@dataclass
+class Comparison:
+    ours: Kernel
+    bandwidth: float
+
+    def race(self, x: Inputs, calls: int = 4) -> tuple[float, float, float, str]:
+        """Seconds for the memory floor, FLA and us, and how far apart the results are."""
+        apart = max(map(distance, self.ours(x), fla(x)))
+        if not apart < AGREEMENT:
+            raise SystemExit(f"the results for q of {list(x.q.shape)} differ by {apart:.1e}")
+        theirs, mine = (seconds(partial(kernel, x), calls) for kernel in (fla, self.ours))
+        return x.least_bytes() / self.bandwidth, theirs, mine, f"{apart:.1e}"
+
+    def chunked(self, shapes: list[Shape], per_key: bool) -> Rows:
+        yield ["B, T, Hk/Hv, K×V", "Floor, ms", "FLA", "qdelta", "Q-Delta", "Speed-up", "Apart"]
+        ratios = []
+        for shape in shapes:
+            x = draw(shape, per_key=per_key)
+            floor, theirs, mine, apart = self.race(x)
+            mixed = seconds(partial(self.ours, replace(x, lam=torch.rand_like(x.beta))))
+            ratios.append(theirs / mine)
+            times = (f"{1e3 * time:.3f}" for time in (floor, theirs, mine, mixed))
+            yield [str(shape), *times, f"{ratios[-1]:.2f}", apart]
+        yield ["geometric mean", "", "", "", "", f"{statistics.geometric_mean(ratios):.2f}", ""]
+
+    def decode(self) -> Rows:
+        yield ["B", "State", "Floor, µs", "FLA", "qdelta", "Speed-up", "Of copy rate", "Apart"]
+        for shape in DECODE:
+            for layout in ("kv", "vk"):
+                x = replace(draw(shape, initial=True), value_first=layout == "vk")
+                floor, theirs, mine, apart = self.race(x, calls=32)
+                times = (f"{1e6 * time:.1f}" for time in (floor, theirs, mine))
+                ratios = f"{theirs / mine:.2f}", f"{floor / mine:.0%}"
+                yield [str(shape.batch), layout, *times, *ratios, apart]
+
+    def accuracy(self) -> Rows:
+        yield ["Input", "Decay", "FLA", "qdelta"]
+        for decay in ("per head", "per key"):
+            for name, x in hard_inputs(decay == "per key"):
+                want = exact(x)
+                errors = (f"{distance(kernel(x)[0], want):.1e}" for kernel in (fla, self.ours))
+                yield [name, decay, *errors]
+
+
+def print_table(title: str, rows: Rows) -> None:
+    header = next(rows)
+    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("library", type=Path, help="the built libqdelta_bench_cuda.so")
+    parser.add_argument("tables", nargs="*", help="which to print; all by default")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("torch finds no GPU")
+    comparison = Comparison(load_qdelta(arguments.library), copy_bandwidth())
+    tables = {
+        "prefill": comparison.chunked(PREFILL, per_key=False),
+        "per-key": comparison.chunked(PER_KEY, per_key=True),
+        "decode": comparison.decode(),
+        "accuracy": comparison.accuracy(),
+    }
+    if unknown := set(arguments.tables) - set(tables):
+        parser.error(f"no table {', '.join(sorted(unknown))}; there are {', '.join(tables)}")
+    print(
+        f"{torch.cuda.get_device_name()}, copying {comparison.bandwidth / 1e12:.2f} TB/s; "
+        + ", ".join(f"{name} {version(name)}" for name in ("fla-core", "triton", "torch"))
+    )
+    with torch.no_grad():
+        for title in arguments.tables or tables:
+            print_table(title, tables[title])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""qdelta and flash-linear-attention behind one interface, and a clock for both."""
+
+from __future__ import annotations
+
+import ctypes
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from workloads import Inputs
+
+Results = tuple[torch.Tensor, torch.Tensor]
+Kernel = Callable[[Inputs], Results]
+
+# In the order of qdelta::DType.
+_DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32]
+_Axes = ctypes.c_int64 * 4
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("dtype", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("shape", _Axes),
+        ("strides", _Axes),
+    )
+
+
+class _Call(ctypes.Structure):
+    _fields_ = (
+        ("tensors", _Tensor * 10),
+        ("l2norm", ctypes.c_int32),
+        ("value_first", ctypes.c_int32),
+        ("stream", ctypes.c_void_p),
+    )
+
+
+def _describe(tensor: torch.Tensor | None) -> _Tensor:
+    if tensor is None:
+        return _Tensor()
+    axes = _Axes(*tensor.shape), _Axes(*tensor.stride())
+    return _Tensor(tensor.data_ptr(), _DTYPES.index(tensor.dtype), tensor.dim(), *axes)
+
+
+def load_qdelta(library: Path) -> Kernel:
+    forward = ctypes.CDLL(str(library.resolve())).bench_forward
+    forward.restype = ctypes.c_char_p
+
+    def run(x: Inputs) -> Results:
+        out = torch.empty_like(x.v)
+        final = torch.empty(x.state_shape(), device="cuda")
+        tensors = (x.q, x.k, x.v, x.g, x.beta, x.lam, x.cu_seqlens, x.initial, final, out)
+        stream = torch.cuda.current_stream().cuda_stream
+        call = _Call(tuple(map(_describe, tensors)), x.l2norm, x.value_first, stream)
+        if error := forward(ctypes.byref(call)):
+            raise RuntimeError(error.decode())
+        return out, final
+
+    return run
+
+
+def fla(x: Inputs) -> Results:
+    from fla.ops import chunk_gated_delta_rule, chunk_kda, fused_recurrent_gated_delta_rule
+
+    chunked = chunk_kda if x.g.dim() == 4 else chunk_gated_delta_rule
+    out, final = (fused_recurrent_gated_delta_rule if x.q.shape[1] == 1 else chunked)(
+        q=x.q,
+        k=x.k,
+        v=x.v,
+        g=x.g,
+        beta=x.beta,
+        initial_state=x.initial,
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=x.l2norm,
+        state_v_first=x.value_first,
+        cu_seqlens=x.cu_seqlens,
+    )
+    return out, final
+
+
+def seconds(work: Callable[[], object], calls: int = 4, replays: int = 15) -> float:
+    """The median time of one call, from replays of a CUDA graph that makes several."""
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(calls):
+            work()
+    marks = [torch.Event("cuda", enable_timing=True) for _ in range(replays + 1)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    spans = (marks[i].elapsed_time(marks[i + 1]) for i in range(replays))
+    return 1e-3 * statistics.median(spans) / calls
+
+
+def copy_bandwidth() -> float:
+    """Bytes read plus bytes written in a second, by a copy of 1 GiB."""
+    source = torch.randn(1 << 28, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / min(
+        seconds(lambda: target.copy_(source)), seconds(lambda: torch.neg(source, out=target))
+    )

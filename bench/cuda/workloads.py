@@ -1,0 +1,97 @@
+"""The calls that are timed, their inputs, and their exact results."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+from torch.nn.functional import logsigmoid, normalize
+
+
+@dataclass(frozen=True)
+class Shape:
+    batch: int
+    tokens: int
+    key_heads: int
+    value_heads: int
+    key_dim: int = 128
+    value_dim: int = 128
+
+    def __str__(self) -> str:
+        heads = f"{self.key_heads}/{self.value_heads}"
+        return f"{self.batch}, {self.tokens}, {heads}, {self.key_dim}×{self.value_dim}"
+
+
+# Qwen3.5's heads, whole and split over eight GPUs, then the Q-Delta paper's models.
+PREFILL = [
+    Shape(1, 8192, 16, 32),
+    Shape(8, 4096, 16, 32),
+    Shape(1, 32768, 2, 8),
+    Shape(16, 2048, 6, 6, 128, 256),
+    Shape(2, 16384, 6, 6, 128, 256),
+    Shape(8, 4096, 6, 6, 256, 512),
+]
+PER_KEY = [Shape(1, 8192, 32, 32), Shape(8, 4096, 32, 32), Shape(1, 32768, 8, 8)]
+DECODE = [Shape(batch, 1, 16, 32) for batch in (1, 2, 4, 16, 64, 256)]
+
+
+@dataclass
+class Inputs:
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    g: torch.Tensor
+    beta: torch.Tensor
+    lam: torch.Tensor | None = None
+    initial: torch.Tensor | None = None
+    cu_seqlens: torch.Tensor | None = None
+    l2norm: bool = field(default=False, kw_only=True)
+    value_first: bool = field(default=False, kw_only=True)
+
+    def state_shape(self) -> tuple[int, ...]:
+        count = self.q.shape[0] if self.cu_seqlens is None else len(self.cu_seqlens) - 1
+        sizes = (self.q.shape[3], self.v.shape[3])
+        return (count, self.v.shape[2], *(sizes[::-1] if self.value_first else sizes))
+
+    def least_bytes(self) -> int:
+        """Every input read once, and the output and the final state written once."""
+        tensors = (self.q, self.k, self.v, self.v, self.g, self.beta, self.lam, self.initial)
+        final = 4 * torch.Size(self.state_shape()).numel()
+        return final + sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def draw(shape: Shape, *, per_key: bool = False, initial: bool = False) -> Inputs:
+    """Unit q and k in bf16, β in (0, 1), and a decay that halves the state in some 14 tokens."""
+    torch.manual_seed(0)
+
+    def normal(*sizes: int) -> torch.Tensor:
+        return torch.randn(shape.batch, shape.tokens, *sizes, device="cuda")
+
+    q, k = (normalize(normal(shape.key_heads, shape.key_dim), dim=-1).bfloat16() for _ in "qk")
+    heads = shape.value_heads
+    g = logsigmoid(normal(heads, shape.key_dim) if per_key else normal(heads)) / 16
+    drawn = Inputs(q, k, normal(heads, shape.value_dim).bfloat16(), g, normal(heads).sigmoid())
+    if initial:
+        drawn.initial = torch.randn(drawn.state_shape(), device="cuda")
+    return drawn
+
+
+def exact(inputs: Inputs) -> torch.Tensor:
+    """The outputs of the gated delta rule from a zero state, token by token in f64."""
+    group = inputs.v.shape[2] // inputs.k.shape[2]
+    q, k = (tensor.double().repeat_interleave(group, dim=2) for tensor in (inputs.q, inputs.k))
+    v, beta = inputs.v.double(), inputs.beta.double()
+    alpha = inputs.g.double().exp().reshape(*beta.shape, -1, 1)
+    state = v.new_zeros(inputs.state_shape())
+    out = torch.empty_like(v)
+    for t in range(v.shape[1]):
+        state *= alpha[:, t]
+        z = beta[:, t, :, None] * (v[:, t] - (k[:, t, :, :, None] * state).sum(2))
+        state += k[:, t, :, :, None] * z[:, :, None]
+        out[:, t] = (q[:, t, :, :, None] * state).sum(2)
+    return out / float(q.shape[3] ** 0.5)
+
+
+def distance(got: torch.Tensor, want: torch.Tensor) -> float:
+    """The relative error in the Frobenius norm."""
+    return float((got.double() - want.double()).norm() / want.double().norm())

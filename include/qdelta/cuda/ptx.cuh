@@ -1,0 +1,232 @@
+// All the inline PTX: synchronisation, asynchronous copies and matrix instructions.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#define QDELTA_DEVICE __device__ __forceinline__
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#error "qdelta needs compute capability 8.0 or later: compile with -arch=sm_80, or for a newer GPU"
+#endif
+
+// wgmma and setmaxnreg exist on sm_90a alone. Every other target takes the portable path.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define QDELTA_HOPPER 1
+#else
+#define QDELTA_HOPPER 0
+#endif
+
+namespace qdelta::detail::gpu::ptx {
+
+using Word = std::uint32_t;
+
+template <class T>
+inline constexpr bool kIsHalf = std::is_same_v<T, __half>;
+
+QDELTA_DEVICE Word shared_address(const void* pointer) {
+  return static_cast<Word>(__cvta_generic_to_shared(pointer));
+}
+
+/// Every kernel starts with this. It may have been launched before the previous one has finished.
+QDELTA_DEVICE void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;\n griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+QDELTA_DEVICE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// Keeps the compiler from moving a register's uses across the statements on either side.
+QDELTA_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+QDELTA_DEVICE void pin(Word& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+/// An mbarrier in shared memory.
+struct Barrier {
+  std::uint64_t state;
+
+  QDELTA_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+                 : "memory");
+  }
+  QDELTA_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  /// Arrives when this thread's earlier `copy_async` have landed.
+  QDELTA_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+  /// Arrives, and holds the phase open until bulk copies have brought this many bytes.
+  QDELTA_DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+  QDELTA_DEVICE void wait(int parity) {
+    Word passed = 0;
+    while (passed == 0) {
+      asm volatile(
+#if __CUDA_ARCH__ >= 900
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+#else
+          "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; "
+          "}"
+#endif
+          : "=r"(passed)
+          : "r"(shared_address(this)), "r"(parity)
+          : "memory");
+    }
+  }
+};
+
+/// 16 bytes to shared memory; zeros, and no read, unless `valid`.
+QDELTA_DEVICE void copy_async(void* to, const void* from, bool valid = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+QDELTA_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Hopper's copy engine.
+
+QDELTA_DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
+}
+QDELTA_DEVICE void load_box(void* to, const CUtensorMap& map, const int (&at)[5],
+                            Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
+      "r"(shared_address(&barrier))
+      : "memory");
+}
+QDELTA_DEVICE void store_box(const void* from, const CUtensorMap& map, const int (&at)[5]) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];\n"
+      "cp.async.bulk.commit_group;" ::"r"(shared_address(from)),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+      : "memory");
+}
+/// Until this thread's `store_box` have read their shared memory.
+QDELTA_DEVICE void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+/// Makes this thread's writes to shared memory visible to the copy engine.
+QDELTA_DEVICE void publish_to_copy_engine() {
+#if QDELTA_HOPPER
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+/// A warpgroup gives registers to the block's pool, or takes them from it.
+template <int kRegisters>
+QDELTA_DEVICE void resize_registers() {
+#if QDELTA_HOPPER
+  if constexpr (kRegisters < 128) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  }
+#endif
+}
+
+// Four 8 × 8 matrices of 16-bit numbers. Each lane names one row.
+
+#define QDELTA_LDMATRIX(modifier)                                                          \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                            \
+               : "r"(shared_address(row))                                                  \
+               : "memory")
+QDELTA_DEVICE void load_matrices(Word (&r)[4], const void* row) { QDELTA_LDMATRIX(""); }
+QDELTA_DEVICE void load_transposed(Word (&r)[4], const void* row) { QDELTA_LDMATRIX(".trans"); }
+#undef QDELTA_LDMATRIX
+
+QDELTA_DEVICE void store_transposed(const Word (&r)[4], void* row) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0,%1,%2,%3};" ::"r"(r[0]),
+               "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(shared_address(row))
+               : "memory");
+}
+QDELTA_DEVICE Word transposed(Word matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
+/// One warp: c (16 × 8) += a · b. `float` means TF32 operands, 8 deep; the others are 16 deep.
+template <class T>
+QDELTA_DEVICE void mma(float* c, const Word (&a)[4], Word b0, Word b1) {
+#define QDELTA_MMA(shape, type)                                             \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type      \
+               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, float>) {
+    QDELTA_MMA("m16n8k8", "tf32");
+  } else if constexpr (kIsHalf<T>) {
+    QDELTA_MMA("m16n8k16", "f16");
+  } else {
+    QDELTA_MMA("m16n8k16", "bf16");
+  }
+#undef QDELTA_MMA
+}
+
+// Four warps: c (64 × 16·kBlocks) += a · b, with a in registers and b in shared memory.
+
+QDELTA_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+QDELTA_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int kPending>
+QDELTA_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+#define QDELTA_BLOCK(m, i) \
+  m(c[i][0]), m(c[i][1]), m(c[i][2]), m(c[i][3]), m(c[i][4]), m(c[i][5]), m(c[i][6]), m(c[i][7])
+#define QDELTA_OPERANDS \
+  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}), "n"(int{kTransposed})
+#define QDELTA_WGMMA(type, m)                                                                  \
+  if constexpr (kBlocks == 2) {                                                                \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type                   \
+                 " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15},"                   \
+                 " {%16,%17,%18,%19}, %20, %21, 1, 1, %22;"                                    \
+                 : QDELTA_BLOCK(m, 0), QDELTA_BLOCK(m, 1)                                      \
+                 : QDELTA_OPERANDS);                                                           \
+  } else {                                                                                     \
+    asm volatile(                                                                              \
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                            \
+        " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22," \
+        "%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, %37, 1, 1, %38;"        \
+        : QDELTA_BLOCK(m, 0), QDELTA_BLOCK(m, 1), QDELTA_BLOCK(m, 2), QDELTA_BLOCK(m, 3)       \
+        : QDELTA_OPERANDS);                                                                    \
+  }
+
+/// `b` is a matrix descriptor. Without `kAdd`, c is overwritten.
+template <class T, int kBlocks, bool kAdd, bool kTransposed, class Block>
+QDELTA_DEVICE void wgmma(Block* c, const Word (&a)[4], std::uint64_t b) {
+  static_assert(kBlocks == 2 || kBlocks == 4);
+  if constexpr (kIsHalf<T> && kAdd) {
+    QDELTA_WGMMA("f16", "+f")
+  } else if constexpr (kIsHalf<T>) {
+    QDELTA_WGMMA("f16", "=f")
+  } else if constexpr (kAdd) {
+    QDELTA_WGMMA("bf16", "+f")
+  } else {
+    QDELTA_WGMMA("bf16", "=f")
+  }
+}
+#undef QDELTA_WGMMA
+#undef QDELTA_OPERANDS
+#undef QDELTA_BLOCK
+
+}  // namespace qdelta::detail::gpu::ptx

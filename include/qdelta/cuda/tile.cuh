@@ -1,0 +1,215 @@
+// The vocabulary of the tensor-core kernels: 16 × 16 blocks in a warp's registers, tiles in shared
+// memory, and their products.
+#pragma once
+
+#include <cstddef>
+
+#include "qdelta/cuda/access.cuh"
+#include "qdelta/cuda/ptx.cuh"
+#include "qdelta/cuda/tuning.hpp"
+
+namespace qdelta::detail::gpu {
+
+using ptx::Word;
+
+inline constexpr int kRowBytes = 2 * kPanel;
+inline constexpr int kPanelBytes = kChunk * kRowBytes;
+inline constexpr int kWarpgroup = 4 * kWarp;
+
+/// The block's dynamic shared memory.
+QDELTA_DEVICE std::byte* shared_memory() {
+  extern __shared__ __align__(1024) std::byte qdelta_shared_memory[];
+  return qdelta_shared_memory;
+}
+
+/// 16 × 16 floats, as tensor cores accumulate them: eight to a lane.
+struct Block {
+  float values[8];
+
+  QDELTA_DEVICE float& operator[](int e) { return values[e]; }
+  QDELTA_DEVICE float operator[](int e) const { return values[e]; }
+
+  /// Where this lane's element e lies.
+  QDELTA_DEVICE static int row(int e) { return lane_id() / 4 + (e & 2) * 4; }
+  QDELTA_DEVICE static int column(int e) { return lane_id() % 4 * 2 + (e & 1) + (e & 4) * 2; }
+
+  /// The block whose element e is `make(e)`.
+  template <class Make>
+  QDELTA_DEVICE static Block of(Make make) {
+    Block block;
+#pragma unroll
+    for (int e = 0; e < 8; ++e) block[e] = make(e);
+    return block;
+  }
+
+  /// Sixteen numbers, repeated in each row.
+  QDELTA_DEVICE static Block by_column(const float* numbers) {
+    const float2 left = *reinterpret_cast<const float2*>(numbers + column(0));
+    const float2 right = *reinterpret_cast<const float2*>(numbers + column(4));
+    return {{left.x, left.y, left.x, left.y, right.x, right.y, right.x, right.y}};
+  }
+
+  QDELTA_DEVICE Block operator*(const Block& other) const {
+    return of([&](int e) { return values[e] * other[e]; });
+  }
+  QDELTA_DEVICE Block operator*(float factor) const {
+    return of([&](int e) { return values[e] * factor; });
+  }
+};
+
+/// The same in bf16 or fp16, as tensor cores take their operands.
+template <class T>
+struct Fragment {
+  Word words[4];
+
+  Fragment() = default;
+  QDELTA_DEVICE explicit Fragment(const Block& block) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (ptx::kIsHalf<T>) {
+        words[i] = bits_as<Word>(__floats2half2_rn(block[2 * i], block[2 * i + 1]));
+      } else {
+        words[i] = bits_as<Word>(__floats2bfloat162_rn(block[2 * i], block[2 * i + 1]));
+      }
+    }
+  }
+
+  [[nodiscard]] QDELTA_DEVICE Block widened() const {
+    return Block::of([&](int e) {
+      const Word pair = words[e / 2];
+      if constexpr (ptx::kIsHalf<T>) return widen(e % 2 == 0 ? pair : pair >> 16, DType::f16);
+      return __uint_as_float(e % 2 == 0 ? pair << 16 : pair & 0xffff0000U);
+    });
+  }
+};
+
+/// c += a bᵀ
+template <class T>
+QDELTA_DEVICE void multiply_add(Block& c, const Fragment<T>& a, const Fragment<T>& b) {
+  ptx::mma<T>(c.values, a.words, b.words[0], b.words[2]);
+  ptx::mma<T>(c.values + 4, a.words, b.words[1], b.words[3]);
+}
+
+/// 64 rows of 16-bit numbers in shared memory, in panels of 64 columns. The 16-byte pieces of a
+/// row are permuted as the copy engine's 128-byte swizzle has it, which avoids bank conflicts.
+template <class T>
+struct Tile {
+  std::byte* base;
+
+  /// Element (i, j) of the block whose corner is (row, column), both multiples of 8. The bits of j
+  /// and of the column must not overlap.
+  [[nodiscard]] QDELTA_DEVICE std::byte* at(int row, unsigned column, unsigned i,
+                                            unsigned j) const {
+    const unsigned within = (i * kRowBytes + 2 * j) ^ (i % 8 * 16);
+    return base + column / kPanel * kPanelBytes + row * kRowBytes +
+           (within ^ (column % kPanel * 2));
+  }
+
+  /// The block whose corner is (row, column).
+  [[nodiscard]] QDELTA_DEVICE Fragment<T> load(int row, int column) const {
+    Fragment<T> fragment;
+    ptx::load_matrices(fragment.words, at(row, column, lane_id() % 16, lane_id() / 16 * 8));
+    return fragment;
+  }
+  [[nodiscard]] QDELTA_DEVICE Fragment<T> load_transposed(int row, int column) const {
+    Fragment<T> fragment;
+    ptx::load_transposed(fragment.words, transposed_row(row, column));
+    return fragment;
+  }
+
+  QDELTA_DEVICE void store(int row, int column, const Fragment<T>& fragment) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      *reinterpret_cast<Word*>(at(row + i % 2 * 8, column + i / 2 * 8, Block::row(0),
+                                  Block::column(0))) = fragment.words[i];
+    }
+  }
+  QDELTA_DEVICE void store_transposed(int row, int column, const Fragment<T>& fragment) const {
+#if __CUDA_ARCH__ >= 900
+    ptx::store_transposed(fragment.words, transposed_row(row, column));
+#else
+    Fragment<T> turned;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      turned.words[i] = ptx::transposed(fragment.words[i / 2 + i % 2 * 2]);
+    store(row, column, turned);
+#endif
+  }
+
+ private:
+  [[nodiscard]] QDELTA_DEVICE std::byte* transposed_row(int row, int column) const {
+    return at(row, column, lane_id() % 8 + lane_id() / 16 * 8, lane_id() & 8);
+  }
+};
+
+/// Products by four warps, each with its own rows of a and c, and all with the same b. On Hopper
+/// they run in the background, from `begin` until `finish`. Elsewhere each warp does its own at
+/// once: the registers are laid out alike.
+namespace warpgroup {
+
+template <int kCount>
+QDELTA_DEVICE void pin(Block (&blocks)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < 8 * kCount; ++i) ptx::pin(blocks[i / 8][i % 8]);
+}
+template <class T, int kCount>
+QDELTA_DEVICE void pin(Fragment<T> (&fragments)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kCount; ++i) ptx::pin(fragments[i / 4].words[i % 4]);
+}
+
+/// Opens a batch of products. Name the registers that were written for it.
+template <class... Registers>
+QDELTA_DEVICE void begin([[maybe_unused]] Registers&... registers) {
+#if QDELTA_HOPPER
+  (pin(registers), ...);
+  ptx::wgmma_fence();
+#endif
+}
+
+QDELTA_DEVICE void end() {
+#if QDELTA_HOPPER
+  ptx::wgmma_commit();
+#endif
+}
+
+/// Waits for all batches but the last `kPending`. Name the results that are about to be read.
+template <int kPending = 0, class... Registers>
+QDELTA_DEVICE void finish([[maybe_unused]] Registers&... registers) {
+#if QDELTA_HOPPER
+  ptx::wgmma_wait<kPending>();
+  (pin(registers), ...);
+#endif
+}
+
+/// Which axis of b a product sums over.
+enum class Over : bool { columns, rows };
+
+/// c[0 … kBlocks) = a bᵀ or a b, plus c if `add`, with the part of b that starts at (row, column).
+template <int kBlocks, Over kOver, class T>
+QDELTA_DEVICE void multiply(Block* c, const Fragment<T>& a, Tile<T> b, int row, int column,
+                            bool add = true) {
+#if QDELTA_HOPPER
+  // In units of 16 bytes: the address, and 1,024 bytes from eight rows to the next eight.
+  constexpr std::uint64_t kSwizzled = 1ULL << 62 | 64ULL << 32;
+  const Word offset = column / kPanel * kPanelBytes + row * kRowBytes + column % kPanel * 2;
+  const std::uint64_t descriptor =
+      kSwizzled | (ptx::shared_address(b.base) / 16 % (1 << 14) + (64 << 16) + offset / 16);
+  if (add) {
+    ptx::wgmma<T, kBlocks, true, kOver == Over::rows>(c, a.words, descriptor);
+  } else {
+    ptx::wgmma<T, kBlocks, false, kOver == Over::rows>(c, a.words, descriptor);
+  }
+#else
+#pragma unroll
+  for (int n = 0; n < kBlocks; ++n) {
+    if (!add) c[n] = {};
+    multiply_add(c[n], a,
+                 kOver == Over::rows ? b.load_transposed(row, column + 16 * n)
+                                     : b.load(row + 16 * n, column));
+  }
+#endif
+}
+
+}  // namespace warpgroup
+}  // namespace qdelta::detail::gpu

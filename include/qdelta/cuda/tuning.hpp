@@ -1,0 +1,85 @@
+// Every size and threshold that was chosen by measurement, and how a call is cut into blocks.
+#pragma once
+
+#include <cstdlib>
+
+#include "qdelta/core/config.hpp"
+
+namespace qdelta::detail::gpu {
+
+#ifdef QDELTA_TUNE
+inline Index tuned(const char* name, Index value) {
+  const char* text = std::getenv(name);
+  return text ? std::atoll(text) : value;
+}
+#else
+inline Index tuned(const char*, Index value) { return value; }
+#endif
+
+/// Tokens per chunk.
+inline constexpr int kChunk = 64;
+/// The columns of a panel in shared memory, and the columns of S that a warpgroup holds.
+inline constexpr int kPanel = 64;
+/// The largest K whose state fits in registers.
+inline constexpr int kMaxKeys = 256;
+/// Shorter sequences take the token loop.
+inline constexpr Index kShortestChunked = 16;
+/// The most chunks that a sweep holds in shared memory.
+inline constexpr int kMaxStages = 4;
+/// Warps per block of the token loop.
+inline constexpr int kStepWarps = 2;
+/// T is kept to twice the precision where its rows' squares, off the diagonal, average more.
+inline constexpr float kIllConditioned = 2.0F;
+
+/// Times, in units of one chunk's by a warpgroup that has a multiprocessor to itself.
+struct Costs {
+  double paired_chunk = 1.5;  ///< a chunk by two warpgroups that share one
+  double sweep = 6;           ///< starting and ending a block
+  double compose = 2;         ///< applying one segment's map
+};
+inline constexpr Costs kCosts;
+inline constexpr Index kMaxSegments = 64;
+
+/// What a sweep can run at once.
+struct Capacity {
+  int multiprocessors;
+  int warpgroups;  ///< per block
+};
+
+struct Sweep {
+  int warpgroups;
+  double time;
+};
+
+/// The faster way to take `states`, each `panels` wide, over `chunks`.
+inline Sweep plan_sweep(const Capacity& gpu, Index states, Index panels, Index chunks) {
+  const auto with = [&](int warpgroups, double per_chunk) {
+    const Index waves = ceil_div(states * ceil_div(panels, warpgroups), gpu.multiprocessors);
+    return Sweep{warpgroups, double(waves) * (double(chunks) * per_chunk + kCosts.sweep)};
+  };
+  const Sweep alone = with(1, 1);
+  const Sweep paired = with(2, kCosts.paired_chunk);
+  if (tuned("QD_WG", 0)) return tuned("QD_WG", 0) == 1 || gpu.warpgroups == 1 ? alone : paired;
+  return gpu.warpgroups > 1 && paired.time < alone.time ? paired : alone;
+}
+
+/// Into how many segments to cut each sequence. Cutting costs a second sweep, K columns wider,
+/// so it pays only where the GPU would otherwise stand mostly idle.
+inline Index plan_segments(const Capacity& gpu, Index states, Index key_panels, Index value_panels,
+                           Index chunks) {
+  Index best = 1;
+  double least = plan_sweep(gpu, states, value_panels, chunks).time;
+  for (Index count = 2; count <= min_of(kMaxSegments, gpu.multiprocessors / states); ++count) {
+    const Index each = ceil_div(chunks, count);
+    const double time =
+        plan_sweep(gpu, states * (count - 1), value_panels + key_panels, each).time + kCosts.sweep +
+        kCosts.compose * double(count - 1) +
+        plan_sweep(gpu, states * count, value_panels, each).time;
+    if (time >= least) continue;
+    best = count;
+    least = time;
+  }
+  return tuned("QD_SEG", best);
+}
+
+}  // namespace qdelta::detail::gpu

@@ -1,0 +1,158 @@
+// The chunked kernels, at the sizes and lengths where they change their ways.
+#include <cmath>
+#include <limits>
+
+#include "cuda/gpu.hpp"
+#include "properties/cases.hpp"
+
+namespace qdelta::test {
+namespace {
+
+Trial tensor_core_trial(Recipe recipe) {
+  if (size_of(recipe.dtype) != 2) recipe.dtype = DType::bf16;
+  recipe.seed = seed();
+  return {backends().back(), Random(seed()), recipe, {}};
+}
+
+void check_recipe(const Recipe& recipe) {
+  const Trial trial = tensor_core_trial(recipe);
+  const Case c = generate(trial.recipe);
+  trial.check_close(trial.run(c), expected(c));
+}
+
+/// So long, and with so few heads, that it is cut into segments. The decay is slight, so that what
+/// a segment is handed still counts at its end.
+Recipe segmented_recipe() {
+  return {.tokens = 4096 + 63,
+          .query_heads = 1,
+          .key_heads = 1,
+          .key_dim = 64,
+          .value_dim = 24,
+          .kind = InputKind::tiny_decay};
+}
+
+Case with_slow_forgetting(const Recipe& recipe) {
+  Case c = generate(recipe);
+  for (float& beta : c.beta.elements<float>()) beta *= 0.02F;
+  return c;
+}
+
+TEST_CASE("every head size, over more chunks than shared memory holds", "[sizes]") {
+  const Index key_dim = GENERATE(64, 96, 128, 192, 256);
+  const Decay decay = GENERATE(Decay::per_head, Decay::per_key);
+  for (const Index value_dim : {64, 96, 128, 192, 256, 512}) {
+    check_recipe({.decay = decay,
+                  .tokens = 5 * 64 + 63,
+                  .query_heads = 1,
+                  .key_heads = 1,
+                  .value_heads = 1,
+                  .key_dim = key_dim,
+                  .value_dim = value_dim,
+                  .l2norm = value_dim % 128 == 0,
+                  .dtype = value_dim % 96 == 0 ? DType::f16 : DType::bf16});
+  }
+}
+
+TEST_CASE("more states than multiprocessors, so that warpgroups share a block", "[races]") {
+  const Index key_dim = GENERATE(64, 128, 192, 256);
+  check_recipe({.decay = key_dim == 192 ? Decay::per_key : Decay::per_head,
+                .tokens = key_dim == 128 ? 4 * 64 + 1 : 2 * 64 + 1,
+                .value_heads = 72,
+                .key_dim = key_dim,
+                .value_dim = key_dim == 64 ? 192 : 72});
+}
+
+TEST_CASE("tails of every length, packed beside empty sequences", "[races]") {
+  Recipe recipe{.lengths = {0, 63, 0, 127, 1, 64, 65, 15, 16, 0}, .key_dim = 64, .value_dim = 64};
+  recipe.decay = GENERATE(Decay::per_head, Decay::per_key);
+  for (Index length = 17; length < 63; length += 3) recipe.lengths.push_back(length);
+  check_recipe(recipe);
+}
+
+TEST_CASE("a long sequence is cut into segments, whose maps compose", "[races]") {
+  Recipe recipe = segmented_recipe();
+  SECTION("in a batch") { recipe.batch = 2; }
+  SECTION("packed") { recipe.lengths = {1, 2000, 0, 300, 2047, 40}; }
+  SECTION("with per-key decay") {
+    recipe.decay = Decay::per_key;
+    recipe.key_dim = 96;
+    recipe.state_layout = StateLayout::vk;
+  }
+  SECTION("with the widest state, from zeros") {
+    recipe.key_dim = 256;
+    recipe.initial_state = false;
+    recipe.dtype = DType::f16;
+  }
+  SECTION("with several readers") {
+    recipe.rule = Rule::gdn;
+    recipe.query_heads = 4;
+  }
+  const Trial trial = tensor_core_trial(recipe);
+  const Case c = with_slow_forgetting(trial.recipe);
+  State state(c.shape(), DType::f32, c.state_layout);
+  if (c.initial_state) copy(c.initial_state, state.view());
+  Tensor out = poisoned(c.shape().output(), DType::f32);
+  trial.backend.forward(c.inputs(), state, out, {});
+  trial.check_close({out, Tensor(state.view())}, expected(c));
+}
+
+TEST_CASE("snapshots fall within segments and on their ends") {
+  const Trial trial = tensor_core_trial(segmented_recipe());
+  const Case c = with_slow_forgetting(trial.recipe);
+  const Index every = GENERATE(64, 192);
+  const Dims shape = state_shape(c.shape()).with(1, trial.recipe.tokens / every);
+  Tensor got = poisoned(shape, DType::f32);
+  Tensor want(shape, DType::f64);
+  Tensor out(c.shape().output());
+  for (Tensor* snapshots : {&got, &want}) {  // f64 takes the token loop
+    trial.backend.forward(
+        c.inputs(), {.initial = c.initial_state, .snapshots = *snapshots, .snapshot_every = every},
+        out, {});
+  }
+  trial.check_close(got, want);
+}
+
+TEST_CASE("a NaN in a late segment leaves earlier outputs correct") {
+  const Trial trial = tensor_core_trial(segmented_recipe());
+  Case c = with_slow_forgetting(trial.recipe);
+  const Results want = expected(c);
+  constexpr Index kSpoilt = 3001;
+  c.v.view().set(std::numeric_limits<double>::quiet_NaN(), 0, kSpoilt, 1, 20);
+  const Results got = trial.run(c);
+  trial.check_close(got.out.view().slice(1, 0, kSpoilt), want.out.view().slice(1, 0, kSpoilt));
+  trial.check_close(got.out.view().slice(3, 0, 20), want.out.view().slice(3, 0, 20));
+  CHECK(std::isnan(got.out.view().get(0, kSpoilt, 1, 20)));
+}
+
+TEST_CASE("a state too large for fp16 is still right") {
+  const Trial trial = tensor_core_trial({.tokens = 100, .key_dim = 64, .dtype = DType::f16});
+  Case c = generate(trial.recipe);
+  c.scale = 1e-3;
+  for (float& value : c.initial_state.elements<float>()) value *= 1e5F;
+  trial.check_close(trial.run(c), expected(c));
+}
+
+TEST_CASE("hard kinds of input, over many chunks", "[kinds]") {
+  const InputKind kind = GENERATE(from_range(kInputKinds));
+  const DType type = GENERATE(DType::bf16, DType::f16);
+  const Decay decay = GENERATE(Decay::per_head, Decay::per_key);
+  check_recipe({.decay = decay,
+                .tokens = 512,
+                .key_dim = 128,
+                .value_dim = 64,
+                .dtype = type,
+                .kind = kind});
+}
+
+TEST_CASE("more than 65,535 heads in a batch") {
+  check_recipe({.batch = 1100,
+                .tokens = GENERATE(1, 16),
+                .query_heads = 1,
+                .key_heads = 1,
+                .value_heads = 60,
+                .key_dim = 8,
+                .value_dim = 8});
+}
+
+}  // namespace
+}  // namespace qdelta::test
