@@ -5,7 +5,7 @@
 
 namespace qdelta::detail::cpu {
 
-/// Takes a task's heads through each chunk together, so that they share its packed q and k.
+/// Takes a task's heads through each chunk together, so that they share its pages, q and k.
 template <class S>
 class ChunkedKernel {
   using Real = typename S::Real;
@@ -81,7 +81,7 @@ class ChunkedKernel {
     if (tokens.count == 0) return;
     const Index h = head(member);
     const Index out_head = problem_.output_head(h);
-    if (member == 0) {
+    if (member == 0 || problem_.key_head(h) != problem_.key_head(head(member - 1))) {
       ahead_.add(token_block(problem_.k, tokens, problem_.key_head(h)));
       ahead_.add(token_block(problem_.q, tokens, problem_.query_head(out_head)));
     }

@@ -60,14 +60,15 @@ class Plan {
     const Index element = problem.options.precision == Precision::f64 ? 8 : 4;
     const Index grains = ceil_div(shape_.value_dim, kColumnGrain);
     double best = HUGE_VAL;
-    for (Index heads = min_of(group, kLargestGroup); heads >= 1; --heads) {
-      if (group % heads != 0) continue;
+    for (Index heads = kMostHeadsTogether; heads >= 1; --heads) {
+      if (shape_.value_heads % heads != 0 || (group % heads != 0 && heads % group != 0)) continue;
+      const Index shared_work = ceil_div(heads, group) * kSharedWorkInColumns;
       for (Index slices = 1; slices <= min_of(grains, threads); ++slices) {
         const Index columns = ceil_div(grains, slices) * kColumnGrain;
         if (heads > 1 && heads * shape_.key_dim * columns * element > kGroupStateBytes) continue;
         const Index each = shape_.value_heads / heads * ceil_div(shape_.value_dim, columns);
         const double rounds = std::ceil(sequences * double(each) / threads);
-        const double time = rounds * double(heads * columns + kSharedWorkInColumns);
+        const double time = rounds * double(heads * columns + shared_work);
         if (time >= best) continue;
         best = time;
         heads_ = heads;

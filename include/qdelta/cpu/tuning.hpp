@@ -12,9 +12,9 @@ inline constexpr Index kLargestChunk = 256;
 /// Shorter runs go token by token: packing the state would cost more than chunking saves.
 inline constexpr Index kShortestChunkedRun = 6;
 
-/// Value heads that share a key head run together, as long as their states fit in L2.
+/// Neighbouring heads share pages, and often q and k. They run together if their states fit in L2.
 inline constexpr Index kGroupStateBytes = Index{256} << 10;
-inline constexpr Index kLargestGroup = 4;
+inline constexpr Index kMostHeadsTogether = 4;
 /// Threads share a head by columns of its state, in multiples of the widest tile.
 inline constexpr Index kColumnGrain = 32;
 /// Packing q and k and their Gram matrices cost as much as this many columns of a state.
