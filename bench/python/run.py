@@ -116,10 +116,16 @@ def training() -> Rows:
     lam = torch.rand_like(call.beta).requires_grad_()
     grad_out = torch.randn(call.v.shape)
     stock, patched = stock_and_patched("torch_chunk_gated_delta_rule", Call(*leaves))
-    with_lam = functools.partial(
-        qdelta.fla.chunk_qdelta_rule, *leaves, lam, None, None, True, use_qk_l2norm_in_kernel=True
-    )
-    forwards = {"transformers, GDN": stock, "qdelta, GDN": patched, "qdelta, Q-Delta": with_lam}
+    q, k, v, g, beta = leaves
+
+    def with_lam() -> Any:
+        return qdelta.forward(q, k, v, g=g, beta=beta, lam=lam, l2norm=True)
+
+    forwards: dict[str, Callable[[], Any]] = {
+        "transformers, GDN": stock,
+        "qdelta, GDN": patched,
+        "qdelta, Q-Delta": with_lam,
+    }
 
     def step(forward: Callable[[], Any]) -> Any:
         return torch.autograd.grad(forward()[0], [*leaves, lam], grad_out, allow_unused=True)

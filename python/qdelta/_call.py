@@ -1,6 +1,5 @@
 """The arguments of one run of the recurrence, in the form that the extension reads."""
 
-from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict, TypeVar
 
 from qdelta._native import Error
@@ -54,11 +53,15 @@ class Call(NamedTuple):
     beta_max: float = 1.0
 
 
-# Parts of a Call.
+# Parts of a Call, for `fields`.
 DIFFERENTIABLE = slice(0, 8)
 TENSORS = slice(0, 9)
 OPTIONS = slice(9, 18)
 RAW_GATES = slice(18, 24)
+
+
+def fields(call: tuple[Any, ...], part: slice) -> tuple[Any, ...]:
+    return call[part]
 
 
 class Keywords(TypedDict, total=False):
@@ -91,17 +94,13 @@ def bad(argument: str, expected: str, got: object) -> Error:
     return Error(f"{argument}: expected {expected}, got {got}")
 
 
-def require_kind(kind: type, description: str, names: Sequence[str], values: Sequence[Any]) -> None:
+def require_arrays(call: Call, kind: type, description: str, **others: Any) -> None:
+    """A mixture of NumPy and torch would lose gradients without a word."""
+    names = (*Call._fields[TENSORS], *Call._fields[RAW_GATES], *others)
+    values = (*fields(call, TENSORS), *fields(call, RAW_GATES), *others.values())
     for name, value in zip(names, values, strict=True):
         if value is not None and not isinstance(value, kind):
             raise bad(name, f"{description}, as q is", type(value).__name__)
-
-
-def require_arrays(call: Call, kind: type, description: str, **others: Any) -> None:
-    """A mixture of NumPy and torch would lose gradients without a word."""
-    for part in (TENSORS, RAW_GATES):
-        require_kind(kind, description, Call._fields[part], call[part])
-    require_kind(kind, description, list(others), list(others.values()))
 
 
 def shape_of(name: str, array: Any, symbols: str, rank: int) -> Any:

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from qdelta import _native
-from qdelta._call import DIFFERENTIABLE, Call, result_shapes
+from qdelta._call import DIFFERENTIABLE, Call, fields, result_shapes
+
+_LARGE_BYTES = 4 << 20
 
 
 def state_dtype(call: Call) -> torch.dtype:
@@ -17,15 +19,21 @@ def state_dtype(call: Call) -> torch.dtype:
 
 def blank_results(call: Call, final_state: bool) -> tuple[Tensor, Tensor | None]:
     out_shape, state_shape = result_shapes(call)
-    state = call.v.new_empty(state_shape, dtype=state_dtype(call)) if final_state else None
-    return call.v.new_empty(out_shape), state
+    state = call.v.new_empty(*state_shape, dtype=state_dtype(call)) if final_state else None
+    return call.v.new_empty(*out_shape), state
 
 
 def blank_gradients(call: Call, wanted: Sequence[bool]) -> list[Tensor | None]:
     return [
         tensor.new_empty(tensor.shape) if want and tensor is not None else None
-        for tensor, want in zip(call[DIFFERENTIABLE], wanted, strict=True)
+        for tensor, want in zip(fields(call, DIFFERENTIABLE), wanted, strict=True)
     ]
+
+
+def _prepare_pages(results: Sequence[Tensor | None]) -> None:
+    for tensor in results:
+        if tensor is not None and tensor.nbytes >= _LARGE_BYTES:
+            _native.prefer_huge_pages(tensor)
 
 
 def _threads_and_stream(call: Call) -> tuple[int, int]:
@@ -36,9 +44,10 @@ def _threads_and_stream(call: Call) -> tuple[int, int]:
 
 
 def forward(call: Call, final_state: bool) -> tuple[Tensor, Tensor | None]:
-    out, state = blank_results(call, final_state)
-    _native.forward(call, out, state, None, None, 1, *_threads_and_stream(call))
-    return out, state
+    results = blank_results(call, final_state)
+    _prepare_pages(results)
+    _native.forward(call, *results, None, None, 1, *_threads_and_stream(call))
+    return results
 
 
 def advance(
@@ -53,5 +62,6 @@ def backward(
     call: Call, grad_out: Tensor | None, grad_final_state: Tensor | None, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     gradients = blank_gradients(call, wanted)
+    _prepare_pages(gradients)
     _native.backward(call, grad_out, grad_final_state, tuple(gradients), *_threads_and_stream(call))
     return gradients

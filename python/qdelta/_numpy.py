@@ -10,6 +10,7 @@ from qdelta._call import (
     RAW_GATES,
     TENSORS,
     Call,
+    fields,
     require_arrays,
     result_shapes,
 )
@@ -18,7 +19,7 @@ library = np
 
 
 def _require_numpy(call: Call, **others: Any) -> None:
-    for array in (*call[TENSORS], *call[RAW_GATES], *others.values()):
+    for array in (*fields(call, TENSORS), *fields(call, RAW_GATES), *others.values()):
         if array is not None and not isinstance(array, np.ndarray):
             require_arrays(call, np.ndarray, "a NumPy array", **others)
 
@@ -52,7 +53,7 @@ def backward(call: Call, grad_out: Any, grad_final_state: Any) -> list[Any]:
     _require_numpy(call, grad_out=grad_out, grad_final_state=grad_final_state)
     gradients = [
         None if array is None else np.empty(array.shape, array.dtype)
-        for array in call[DIFFERENTIABLE]
+        for array in fields(call, DIFFERENTIABLE)
     ]
     _native.backward(call, grad_out, grad_final_state, tuple(gradients), call.threads, 0)
     return gradients

@@ -37,6 +37,16 @@ class Patch:
         self.undo()
 
 
+def plain_torch(stock: Any) -> Any:
+    """transformers' own version, from under the wrapper that prefers a package for GPUs."""
+    if hasattr(type(stock), "forward"):
+        # With the package `kernels` installed it is a module, whose forward closes over that.
+        enclosed = inspect.getclosurevars(type(stock).forward).nonlocals.values()
+        for inner in filter(callable, enclosed):
+            return plain_torch(inner)
+    return inspect.unwrap(stock)
+
+
 def _unknown_layout(problem: str) -> RuntimeError:
     version = importlib.import_module("transformers").__version__
     return RuntimeError(
@@ -71,8 +81,8 @@ def _known_function(module: ModuleType, name: str, parameters: tuple[str, ...]) 
         raise _unknown_layout(f"{module.__name__} has no function {name}")
     if not _looked_up_by_a_layer(module, name):
         raise _unknown_layout(f"no layer in {module.__name__} looks up {name} when it runs")
-    signature = inspect.signature(inspect.unwrap(getattr(function, "forward", function)))
-    found = tuple(p for p in signature.parameters if p not in ("self", "chunk_size", "kwargs"))
+    signature = inspect.signature(plain_torch(function))
+    found = tuple(p for p in signature.parameters if p not in ("chunk_size", "kwargs"))
     if found != parameters:
         raise _unknown_layout(f"{module.__name__}.{name} takes {', '.join(found)}")
     return function

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from qdelta._call import RAW_GATES, Call, bad
+from qdelta._call import RAW_GATES, Call, bad, fields
 
 _FORMS = (("g", "alpha", "a"), ("beta", "beta_logit"), ("lam", "lam_logit"))
 
@@ -62,4 +62,4 @@ def without_raw_gates(call: Call) -> Call:
         beta = call.beta_max * widen(call.beta_logit).sigmoid()
     if call.lam_logit is not None:
         lam = widen(call.lam_logit).sigmoid()
-    return Call(*call[: RAW_GATES.start])._replace(g=g, beta=beta, lam=lam)
+    return Call(*fields(call, slice(RAW_GATES.start)))._replace(g=g, beta=beta, lam=lam)

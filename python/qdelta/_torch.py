@@ -14,6 +14,7 @@ from qdelta._call import (
     TENSORS,
     Call,
     bad,
+    fields,
     require_arrays,
     result_shapes,
 )
@@ -38,7 +39,7 @@ def _unwatched(call: Call, *others: Any) -> bool:
     ):
         return False
     recording = torch.is_grad_enabled()
-    for tensor in call[TENSORS] + call[RAW_GATES] + others:
+    for tensor in fields(call, TENSORS) + fields(call, RAW_GATES) + others:
         if tensor is not None and (
             type(tensor) not in _PLAIN_TYPES
             or (recording and tensor.requires_grad)
@@ -48,15 +49,19 @@ def _unwatched(call: Call, *others: Any) -> bool:
     return True
 
 
+def _tangent(tensor: Tensor) -> Any:
+    return forward_ad.unpack_dual(tensor).tangent  # type: ignore[no-untyped-call]
+
+
 def _operator_arguments(call: Call, **others: Any) -> tuple[Any, ...]:
     require_arrays(call, Tensor, "a torch tensor", **others)
     for name in ("k", "v"):
         if getattr(call, name) is None:
             raise bad(name, "a torch tensor", "none")
-    call = without_raw_gates(call)
+    call = without_raw_gates(call)._replace(l2norm=bool(call.l2norm))
     if forward_ad._current_level >= 0:
-        for tensor in call[DIFFERENTIABLE]:
-            if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
+        for tensor in fields(call, DIFFERENTIABLE):
+            if tensor is not None and _tangent(tensor) is not None:
                 raise NotImplementedError("qdelta has no forward-mode derivative")
     return call[: OPTIONS.stop]
 
@@ -72,7 +77,7 @@ def advance(call: Call, slots: Any, snapshots: Any, snapshot_every: int, out: An
     unwatched = _unwatched(call, slots, snapshots, out)
     written = [tensor for tensor in (call.initial_state, snapshots, out) if tensor is not None]
     if unwatched:
-        out = call.v.new_empty(result_shapes(call)[0]) if out is None else out
+        out = call.v.new_empty(*result_shapes(call)[0]) if out is None else out
         _eager.advance(call, slots, snapshots, snapshot_every, out)
         torch.autograd.graph.increment_version(written)
         return out
@@ -83,17 +88,17 @@ def advance(call: Call, slots: Any, snapshots: Any, snapshot_every: int, out: An
             "qdelta.advance works in place and has no gradient: "
             "call it under torch.no_grad(), or use qdelta.forward"
         )
-    out = call.v.new_empty(result_shapes(call)[0]) if out is None else out
+    out = call.v.new_empty(*result_shapes(call)[0]) if out is None else out
     ops.advance(*arguments, slots, snapshots, snapshot_every, out)
     return out
 
 
 def backward(call: Call, grad_out: Any, grad_final_state: Any) -> list[Any]:
-    for name, tensor in zip(Call._fields[RAW_GATES], call[RAW_GATES], strict=True):
+    for name, tensor in zip(Call._fields[RAW_GATES], fields(call, RAW_GATES), strict=True):
         if tensor is not None:
             raise bad(name, "none, because backward takes g, beta and lam themselves", "a tensor")
     arguments = _operator_arguments(call, grad_out=grad_out, grad_final_state=grad_final_state)
-    wanted = [tensor is not None for tensor in call[DIFFERENTIABLE]]
+    wanted = [tensor is not None for tensor in fields(call, DIFFERENTIABLE)]
     gradients = iter(ops.backward(*arguments, grad_out, grad_final_state, wanted))
     return [next(gradients) if want else None for want in wanted]
 

@@ -11,21 +11,16 @@ from qdelta import _native
 from qdelta._call import Call
 from qdelta._convolution import spread_positions
 from qdelta._layer_kernel import layer_kernel
+from qdelta._patch import plain_torch
 
 Function = Callable[..., Any]
 
 
-def _can_serve(*tensors: Tensor | None) -> bool:
+def _can_serve_on_cuda(*tensors: Tensor | None) -> bool:
     given = [tensor for tensor in tensors if tensor is not None]
     if not (given[0].is_cuda and _native.has_cuda):
         return False
     return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given))
-
-
-def _plain_torch(stock: Function) -> Function:
-    """transformers' own version, from under the wrapper that prefers a package for GPUs."""
-    plain: Function = inspect.unwrap(getattr(stock, "forward", stock))
-    return plain
 
 
 def _recurrence(stock: Function) -> Function:
@@ -35,13 +30,13 @@ def _recurrence(stock: Function) -> Function:
         value: Tensor,
         g: Tensor,
         beta: Tensor,
-        *,
         initial_state: Tensor | None = None,
         output_final_state: bool = False,
         use_qk_l2norm_in_kernel: bool = False,
         **model_keywords: Any,
     ) -> Any:
-        if not query.is_cpu and not _can_serve(query, key, value, g, beta, initial_state):
+        tensors = (query, key, value, g, beta, initial_state)
+        if not query.is_cpu and not _can_serve_on_cuda(*tensors):
             return stock(
                 query,
                 key,
@@ -62,11 +57,24 @@ def _recurrence(stock: Function) -> Function:
         out, state = layer_kernel(call, bool(output_final_state))
         return out if out.dtype == query.dtype else out.to(query.dtype), state
 
-    return recurrence
+    def chunked(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        chunk_size: int = 64,
+        *args: Any,
+        **keywords: Any,
+    ) -> Any:
+        return recurrence(query, key, value, g, beta, *args, **keywords)
+
+    takes_chunk_size = "chunk_size" in inspect.signature(plain_torch(stock)).parameters
+    return chunked if takes_chunk_size else recurrence
 
 
 def _convolution(stock: Function) -> Function:
-    plain = _plain_torch(stock)
+    plain = plain_torch(stock)
 
     def convolution(hidden_states: Tensor, weight: Tensor, *args: Any, **keywords: Any) -> Any:
         bounds = keywords.get("cu_seq_lens_q")
@@ -86,7 +94,7 @@ def _convolution(stock: Function) -> Function:
 
 
 def _convolution_step(stock: Function) -> Function:
-    plain = _plain_torch(stock)
+    plain = plain_torch(stock)
 
     def convolution_step(hidden_states: Tensor, *args: Any, **keywords: Any) -> Any:
         return (plain if hidden_states.is_cpu else stock)(hidden_states, *args, **keywords)

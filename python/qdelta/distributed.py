@@ -66,7 +66,7 @@ def _affine_map(call: Call) -> Tensor:
 
 def _require_agreement(call: Call, failure: Error | None, group: Any) -> None:
     """Raises on every rank if it would on one, so that none is left waiting."""
-    sizes = (-1,) * 5
+    sizes: tuple[int, ...] = (-1,) * 5
     if failure is None:
         sizes = (*result_shapes(call)[1], state_dtype(call).itemsize)
     everyone = _all_gather(torch.tensor(sizes, device=call.q.device), group).tolist()

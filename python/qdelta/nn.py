@@ -190,9 +190,9 @@ class QDelta(Module):
             qkv = qkv.masked_fill(padding, 0)
             g = g if g is None else g.flatten(2).masked_fill(padding, 0).view_as(g)
 
-        q, k, v = qkv.split(self._widths, -1)
-        q, k = (part.unflatten(-1, (self.num_heads, self.head_dim)) for part in (q, k))
-        v = v.unflatten(-1, (self.num_v_heads, self.head_v_dim))
+        q, k, v = torch.split(qkv, self._widths, -1)
+        q, k = (torch.unflatten(part, -1, (self.num_heads, self.head_dim)) for part in (q, k))
+        v = torch.unflatten(v, -1, (self.num_v_heads, self.head_v_dim))
         state = None if cache is None else cache.state
         call = Call(q, k, v, g, beta, lam, None, state, cu_seqlens, l2norm=True, rule=self.rule)
         out, state = layer_kernel(call, cache is not None)

@@ -1,12 +1,25 @@
+import re
 import runpy
 from pathlib import Path
 
 import pytest
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples" / "python").glob("*.py"))
+ROOT = Path(__file__).parents[2]
+EXAMPLES = sorted((ROOT / "examples" / "python").glob("*.py"))
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_runs_and_meets_its_own_checks(path, capsys):
     runpy.run_path(str(path), run_name="__main__")
     assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", ["python.md", "training.md"])
+def test_the_code_in_the_docs_runs(page):
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S):
+        if "qdelta.distributed" not in block:
+            exec(block, names)
+    if "test_kernel" in names:
+        names["test_kernel"]()
+    assert names["out" if page == "python.md" else "step"].any()

@@ -1,6 +1,5 @@
 """`qdelta.patch_transformers`, on small models built from their configs."""
 
-import inspect
 import math
 import sys
 import types
@@ -15,6 +14,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import qdelta
 from qdelta._layer_kernel import intercept
+from qdelta._patch import plain_torch
 
 COMMON = {
     "vocab_size": 64,
@@ -141,7 +141,26 @@ def test_a_gate_of_minus_infinity(module, function, rule):
         assert_near(getattr(module, function)(q, k, v, **case, output_final_state=True), want)
 
 
-def install_gpu_packages(monkeypatch):
+def test_arguments_by_position():
+    case = single(make_case("gdn"))
+    *tensors, state = case.values()
+    want = oracle(**case, l2norm=True)
+    with qdelta.patch_transformers():
+        assert_near(qwen.torch_chunk_gated_delta_rule(*tensors, 64, state, True, True), want)
+        assert_near(qwen.torch_recurrent_gated_delta_rule(*tensors, state, True, True), want)
+
+
+def as_module(function):
+    """As the package `kernels` leaves a function."""
+
+    class Wrapper(torch.nn.Module):
+        def forward(self, *args, **kwargs):
+            return function(*args, **kwargs)
+
+    return Wrapper()
+
+
+def install_gpu_packages(monkeypatch, wrap):
     """Has transformers pick functions that, like FLA's and causal-conv1d's, need a GPU."""
 
     def needs_a_gpu(*args, **kwargs):
@@ -157,13 +176,14 @@ def install_gpu_packages(monkeypatch):
         functions.ops = functions.gated_delta_rule = functions
         monkeypatch.setitem(sys.modules, package, functions)
         choose = use_kernel_func_from_hub_with_fallback(theirs, package)
-        monkeypatch.setattr(qwen, ours, choose(inspect.unwrap(getattr(qwen, ours))))
+        monkeypatch.setattr(qwen, ours, wrap(choose(plain_torch(getattr(qwen, ours)))))
 
 
-def test_it_cures_the_crash_that_gpu_packages_cause(monkeypatch):
+@pytest.mark.parametrize("wrap", [lambda function: function, as_module], ids=["bare", "kernels"])
+def test_it_cures_the_crash_that_gpu_packages_cause(monkeypatch, wrap):
     model, batch = build("qwen3_5_text"), padded_batch()
     tokens, _ = generate(model, batch)
-    install_gpu_packages(monkeypatch)
+    install_gpu_packages(monkeypatch, wrap)
     with pytest.raises(RuntimeError, match="0 active drivers"):
         generate(model, batch)
     with qdelta.patch_transformers():

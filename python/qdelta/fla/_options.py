@@ -68,7 +68,7 @@ def _reversed(call: Call) -> Call:
     if call.cu_seqlens is None:
         return call
     state = None if call.initial_state is None else flip(call.initial_state, 0)
-    return call._replace(initial_state=state, cu_seqlens=q.shape[1] - flip(call.cu_seqlens, 0))
+    return call._replace(initial_state=state, cu_seqlens=call.q.shape[1] - flip(call.cu_seqlens, 0))
 
 
 def evaluate(call: Call, output_final_state: bool, reverse: bool = False) -> tuple[Any, Any]:
