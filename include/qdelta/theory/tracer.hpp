@@ -1,12 +1,12 @@
 // Runs the recurrence in double, and measures every step.
 #pragma once
 
-#include <Eigen/Eigenvalues>
 #include <cmath>
 #include <limits>
 
 #include "qdelta/core/validate.hpp"
 #include "qdelta/reference/gather.hpp"
+#include "qdelta/reference/principal.hpp"
 #include "qdelta/theory/bounds.hpp"
 #include "qdelta/theory/trace.hpp"
 
@@ -43,11 +43,10 @@ class HeadTracer {
 
   /// The principal directions are the eigenvectors of Σ y yᵀ, for the readouts y of all tokens.
   void record_energies() {
-    const Eigen::SelfAdjointEigenSolver<Matrix> queries(query_moments_);
-    const Eigen::SelfAdjointEigenSolver<Matrix> keys(key_moments_);
-    record_shares(trace_.query_energy, query_moments_, queries.eigenvectors());
-    record_shares(trace_.key_energy, key_moments_, keys.eigenvectors());
-    record_shares(trace_.key_energy_on_query, key_moments_, queries.eigenvectors());
+    const Matrix of_queries = principal_directions(query_moments_);
+    record_shares(trace_.query_energy, query_moments_, of_queries);
+    record_shares(trace_.key_energy, key_moments_, principal_directions(key_moments_));
+    record_shares(trace_.key_energy_on_query, key_moments_, of_queries);
   }
 
  private:
@@ -124,10 +123,9 @@ class HeadTracer {
   /// A factor of 0 clears even a bound that has overflowed.
   static double carried(double factor, double bound) { return factor == 0 ? 0 : factor * bound; }
 
-  /// Eigen sorts directions from the weakest.
   void record_shares(Tensor& shares, const Matrix& moments, const Matrix& directions) const {
     for (Index i = 0; i < directions.cols(); ++i) {
-      const Vector direction = directions.col(directions.cols() - 1 - i);
+      const Vector direction = directions.col(i);
       const Vector image = moments.transpose() * direction;
       shares.view().set(std::fmax(direction.dot(image), 0) / moments.trace(), head_, i);
     }

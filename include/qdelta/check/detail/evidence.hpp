@@ -1,0 +1,74 @@
+// A kernel's results, ready to be held against any hypothesis.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "qdelta/check/detail/noise.hpp"
+
+namespace qdelta::detail::checker {
+
+/// How both results differ from one hypothesis. An absent result has no rows, and is ok.
+struct Gaps {
+  Gap out{}, state{};
+
+  [[nodiscard]] bool ok() const { return out.ok && state.ok; }
+  [[nodiscard]] bool finite() const { return out.finite() && state.finite(); }
+};
+
+inline void require_floating(const char* name, const Tensor& tensor) {
+  require_usable({name, tensor}, Device::cpu);
+}
+
+class Evidence {
+ public:
+  /// Throws if a tensor does not fit the case. A final state in the shape of the other layout is
+  /// let through, to be diagnosed.
+  explicit Evidence(const Recording& recording)
+      : recording(recording),
+        problem(validate_inputs(recording.inputs.inputs(), recording.inputs.states())) {
+    const auto& [out, state] = recording.results;
+    require_floating("o", out);
+    require_floating("final_state", state);
+    for (const auto& [name, field] : kGradientFields) {
+      require_floating(name, recording.gradients.*field);
+    }
+    if (out) require_shape({"o", out}, "[B, T, max(Hq, Hv), V]", problem.shape.output());
+    if (state.shape() != state_shape(problem.shape, StateLayout::kv) &&
+        state.shape() != state_shape(problem.shape, StateLayout::vk)) {
+      require_state({"final_state", state}, problem.shape, recording.inputs.state_layout);
+    }
+    const DType declared = declared_type(recording);
+    widened = bits_of(declared) > bits_of(DType::f16) && is_widened_bf16(recording);
+    arithmetic = Arithmetic::of(widened ? DType::bf16 : declared);
+    got = {Tensor(out, DType::f64), Tensor(state, DType::f64)};
+  }
+
+  [[nodiscard]] Expectation expect(const Hypothesis& hypothesis) const {
+    return checker::expect(hypothesis, recording.inputs, arithmetic);
+  }
+
+  [[nodiscard]] Gaps against(const Expectation& e, std::optional<double> tolerance,
+                             double leniency = 1) const {
+    Gaps gaps;
+    if (got.out) {
+      gaps.out = measure(got.out, recording.results.out.dtype(), e.results.out, e.out,
+                         problem.shape.tokens);
+      judge(gaps.out, tolerance, leniency);
+    }
+    if (got.final_state) {
+      gaps.state = measure(got.final_state, recording.results.final_state.dtype(),
+                           e.results.final_state, e.state, 0);
+      judge(gaps.state, tolerance, leniency);
+    }
+    return gaps;
+  }
+
+  const Recording& recording;
+  Problem problem;
+  Arithmetic arithmetic{};
+  bool widened = false;  ///< the values are bf16, whatever the types say
+  Results got;           ///< in f64
+};
+
+}  // namespace qdelta::detail::checker

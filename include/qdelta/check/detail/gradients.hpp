@@ -1,0 +1,241 @@
+// Judges a kernel's gradients against those of the reference.
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <string>
+#include <vector>
+
+#include "qdelta/check/detail/diagnose.hpp"
+#include "qdelta/reference/executor.hpp"
+
+namespace qdelta::detail::checker {
+
+inline bool has_gradients(const Recording& r) {
+  return std::ranges::any_of(kGradientFields,
+                             [&](const auto& named) { return bool(r.gradients.*named.second); });
+}
+
+inline Gradients exact_gradients(const Case& c, const OutputGradients& incoming) {
+  Gradients exact = c.blank_gradients(DType::f64);
+  exact.initial_state = Tensor(state_shape(c.shape(), c.state_layout), DType::f64);
+  backward(Reference{}, c.inputs(), c.states(), incoming, exact.views());
+  return exact;
+}
+
+template <class Change>
+Tensor changed(const Tensor& tensor, const Change& change) {
+  Tensor wide(tensor, DType::f64);
+  for (double& value : wide.elements<double>()) value = change(value);
+  return wide;
+}
+
+/// The root of the mean square of the finite elements.
+inline double typical_element(const Tensor& tensor) {
+  const Tensor wide(tensor, DType::f64);
+  Wide squares = 0;
+  for (const double value : wide.elements<double>()) {
+    if (std::isfinite(value)) squares += Wide{value} * value;
+  }
+  return static_cast<double>(std::sqrt(squares / static_cast<Wide>(max_of(wide.size(), 1))));
+}
+
+class GradientJudge {
+ public:
+  /// `forward` is what the recurrence expects. Throws if a gradient does not fit the case.
+  GradientJudge(const Evidence& evidence, const Expectation& forward, const CheckOptions& options)
+      : evidence_(evidence),
+        case_(evidence.recording.inputs),
+        got_(evidence.recording.gradients),
+        incoming_{evidence.recording.incoming.out, evidence.recording.incoming.final_state},
+        tolerance_(options.tolerance) {
+    if (!incoming_.out && !incoming_.final_state) {
+      throw Error("grad_o", "it or grad_final_state, to judge gradients by", "neither");
+    }
+    exact_ = exact_gradients(case_, incoming_);
+    for (const auto& [name, field] : kGradientFields) {
+      const Named gradient{name, got_.*field};
+      if (!(exact_.*field)) require_absent(gradient, "that input is not given");
+      if (gradient.tensor) require_shape(gradient, "its input's shape", (exact_.*field).shape());
+    }
+    set_level(forward);
+    const Gradients nudged = exact_gradients(nudged_case(), incoming_);
+    for (const auto& [name, field] : kGradientFields) {
+      if (got_.*field) parts_.push_back({name, field, allowances(field, nudged.*field)});
+    }
+    for (Part& part : parts_) part.gap = against(part, exact_.*part.field, tolerance_);
+  }
+
+  /// A gradient that the kernel gave.
+  struct Part {
+    const char* name;
+    Tensor Gradients::*field;
+    std::vector<Allowance> allowances;
+    Gap gap{};
+  };
+  [[nodiscard]] const std::vector<Part>& parts() const { return parts_; }
+
+  /// Given that some gradient is wrong.
+  [[nodiscard]] const Mistake& diagnose() const {
+    if (std::ranges::any_of(parts_, [](const Part& part) { return !part.gap.finite(); })) {
+      return kNonFinite;
+    }
+    if (incoming_.final_state && explains(exact_gradients(case_, {.out = incoming_.out}))) {
+      return kFinalGradientIgnored;
+    }
+    if (case_.lambda && explains(without_lambda_path())) return kLambdaPathMissing;
+    if (case_.l2norm && explains(exact_gradients(normalised(), incoming_))) {
+      return kL2normGradientMissing;
+    }
+    if (case_.log_decay && explains(by_alpha())) return kLinearGateGradient;
+    return explains(rescaled()) ? kGradientScale : kUnknown;
+  }
+
+ private:
+  /// The backward pass repeats the forward one and then has as many products again.
+  void set_level(const Expectation& forward) {
+    double noise = 0;
+    for (const auto* rows : {&forward.out, &forward.state}) {
+      for (const Allowance& row : *rows) {
+        if (row.standing != Standing::judged) standing_ = Standing::may_overflow;
+      }
+    }
+    for (const Allowance& row : forward.out) {
+      if (row.standing == Standing::judged) noise = std::hypot(noise, row.noise);
+    }
+    const Tensor& out = forward.results.out;
+    const double size = typical_element(out) * std::sqrt(static_cast<double>(out.size()));
+    level_ = 1.5 * std::fmax(evidence_.arithmetic.floor, std::fmin(noise / size, kLoudestNoise));
+    // The loss moves by about this much for a relative change in one token of one head. Every
+    // gradient is a sum of terms of that size, which may cancel.
+    const double root_v = std::sqrt(static_cast<double>(evidence_.problem.shape.value_dim));
+    flow_ = root_v * (typical_element(exact_.v) * typical_element(case_.v) +
+                      typical_element(evidence_.recording.incoming.out) * typical_element(out));
+  }
+
+  /// α and β moved as `honest_token_loop` moves them.
+  [[nodiscard]] Case nudged_case() const {
+    const Arithmetic& a = evidence_.arithmetic;
+    const double nudge = beta_nudge(a, evidence_.problem.shape.key_dim);
+    Case c = case_;
+    c.beta = changed(c.beta, [&](double beta) { return beta * (1 + nudge); });
+    c.log_decay = changed(c.log_decay, [&](double g) { return g + std::ldexp(1.0, -a.sum_bits); });
+    return c;
+  }
+
+  /// The size of the terms in one row of a gradient.
+  [[nodiscard]] double terms(Tensor Gradients::*field) const {
+    const auto per_length = [&](const Tensor& input) {
+      const double element = typical_element(input);
+      const auto width = static_cast<double>(input.shape()[3]);
+      return element > 0 ? flow_ / (element * std::sqrt(width)) : 0;
+    };
+    if (field == &Gradients::q) return per_length(case_.q);
+    if (field == &Gradients::k) return per_length(case_.k);
+    if (field == &Gradients::x) return per_length(case_.x);
+    // Chunked kernels get dg as a running sum over up to 64 tokens.
+    if (field == &Gradients::log_decay) return 4 * flow_;
+    return field == &Gradients::beta || field == &Gradients::lambda ? flow_ : 0;
+  }
+
+  [[nodiscard]] std::vector<Allowance> allowances(Tensor Gradients::*field,
+                                                  const Tensor& nudged) const {
+    const Tensor& exact = exact_.*field;
+    const Dims& shape = exact.shape();
+    const Index count = shape[0] * shape[1] * (field == &Gradients::initial_state ? 1 : shape[2]);
+    std::vector<Allowance> rows(static_cast<std::size_t>(count));
+    const Gap moved = measure(nudged, DType::f64, exact, rows, 0);
+    const double typical = typical_element(exact) * std::sqrt(static_cast<double>(moved.width));
+    const double least = std::fmax(typical, terms(field));
+    for (std::size_t i = 0; i < rows.size(); ++i) {
+      const Row& row = moved.rows[i];
+      const double size = std::fmax(static_cast<double>(row.size), least);
+      const double shift = std::fmin(static_cast<double>(row.error), kLoudestNoise * size);
+      rows[i] = {std::fmax(level_ * size, shift),
+                 std::isfinite(row.error) && !row.skipped ? standing_ : Standing::undefined};
+    }
+    return rows;
+  }
+
+  [[nodiscard]] Gap against(const Part& part, const Tensor& want, std::optional<double> tolerance,
+                            double leniency = 1) const {
+    const Tensor& got = got_.*part.field;
+    const Index tokens = part.field == &Gradients::initial_state ? 0 : want.shape()[1];
+    Gap gap = measure(Tensor(got, DType::f64), got.dtype(), want, part.allowances, tokens);
+    judge(gap, tolerance, leniency);
+    return gap;
+  }
+
+  [[nodiscard]] bool explains(const Gradients& guess) const {
+    return std::ranges::all_of(parts_, [&](const Part& part) {
+      const Tensor& want = guess.*part.field;
+      const double grown = typical_element(want) / typical_element(exact_.*part.field);
+      const Gap after = against(part, want, tolerance_, 1.5 * std::fmax(1, std::fmin(grown, 1e3)));
+      return after.ok &&
+             error_in_bad_rows(after, part.gap) <= error_in_bad_rows(part.gap, part.gap) / 2;
+    });
+  }
+
+  /// x given, so that nothing flows through it to q.
+  [[nodiscard]] Gradients without_lambda_path() const {
+    const Problem& problem = evidence_.problem;
+    const Shape& s = problem.shape;
+    Case c = case_;
+    c.lambda = {};
+    c.x = Tensor({s.batch, s.tokens, s.value_heads, s.key_dim}, DType::f64);
+    for (Index n = 0; n < s.sequences; ++n) {
+      for (Index head = 0; head < s.value_heads; ++head) {
+        const Sequence sequence = problem.sequence(n);
+        scatter(gather_head(problem, sequence, head).x, head_rows(c.x.view(), sequence, head));
+      }
+    }
+    Gradients guess = exact_;
+    guess.q = exact_gradients(c, incoming_).q;
+    return guess;
+  }
+
+  [[nodiscard]] Case normalised() const {
+    Case c = case_;
+    c.l2norm = false;
+    for (Tensor* tensor : {&c.q, &c.k}) {
+      *tensor = Tensor(*tensor, DType::f64);
+      const Index width = tensor->shape()[3];
+      const MutableView rows = tensor->view().reshaped({tensor->size() / width, width});
+      scatter(gather_normalised(evidence_.problem, rows), rows);
+    }
+    return c;
+  }
+
+  [[nodiscard]] Gradients by_alpha() const {
+    const Tensor g(case_.log_decay, DType::f64);
+    const double* next = g.elements<double>().data();
+    Gradients guess = exact_;
+    guess.log_decay = changed(guess.log_decay, [&](double dg) { return dg / std::exp(*next++); });
+    return guess;
+  }
+
+  [[nodiscard]] Gradients rescaled() const {
+    Gradients guess = exact_;
+    for (const Part& part : parts_) {
+      Tensor& want = guess.*part.field;
+      const Tensor got(got_.*part.field, DType::f64);
+      const double factor = best_factor(want.elements<double>(), got.elements<double>());
+      if (part.gap.ok || got.size() < kFewestToFit || !std::isnormal(factor)) continue;
+      want = changed(want, [&](double value) { return factor * value; });
+    }
+    return guess;
+  }
+
+  const Evidence& evidence_;
+  const Case& case_;
+  const Gradients& got_;
+  OutputGradients incoming_;
+  std::optional<double> tolerance_;
+  Gradients exact_;
+  double level_ = 0;  ///< relative noise
+  double flow_ = 0;
+  Standing standing_ = Standing::judged;
+  std::vector<Part> parts_;
+};
+
+}  // namespace qdelta::detail::checker

@@ -1,0 +1,3 @@
+qdelta_add_test(check
+  SOURCES checker.cpp suspect.cpp tolerance.cpp diagnosis.cpp report.cpp gradients.cpp drive.cpp
+  LIBRARIES qdelta_casefile qdelta_runtime)
