@@ -4,6 +4,7 @@ qdelta_add_test(cpu
 target_compile_options(test_cpu PRIVATE -O1)
 
 get_target_property(instruction_sets qdelta_runtime QDELTA_INSTRUCTION_SETS)
+list(REMOVE_ITEM instruction_sets neon)  # it has no rival in its program
 foreach(name IN LISTS instruction_sets)
   add_test(NAME private_symbols_${name} COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DNAME=${name}
     -DOBJECT=$<TARGET_OBJECTS:qdelta_kernels_${name}>
