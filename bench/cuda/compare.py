@@ -23,7 +23,7 @@ Rows = Iterator[list[str]]
 
 
 def hard_inputs(per_key: bool) -> Iterator[tuple[str, Inputs]]:
-    x = draw(Shape(1, 1024, 32, 32), per_key=per_key)
+    x = draw(Shape(1, 1024, 32 if per_key else 16, 32), per_key=per_key)
     rare = torch.rand_like(x.g) < 0.06
     repeated = replace(x, k=x.k[:, :1].expand_as(x.k).contiguous(), g=x.g * 1e-5)
     yield "ordinary", x

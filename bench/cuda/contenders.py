@@ -100,6 +100,8 @@ def copy_bandwidth() -> float:
     """Bytes read plus bytes written in a second, by a copy of 1 GiB."""
     source = torch.randn(1 << 28, device="cuda")
     target = torch.empty_like(source)
-    return 2 * source.nbytes / min(
-        seconds(lambda: target.copy_(source)), seconds(lambda: torch.neg(source, out=target))
+    return (
+        2
+        * source.nbytes
+        / min(seconds(lambda: target.copy_(source)), seconds(lambda: torch.neg(source, out=target)))
     )

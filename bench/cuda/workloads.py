@@ -31,7 +31,7 @@ PREFILL = [
     Shape(2, 16384, 6, 6, 128, 256),
     Shape(8, 4096, 6, 6, 256, 512),
 ]
-PER_KEY = [Shape(1, 8192, 32, 32), Shape(8, 4096, 32, 32), Shape(1, 32768, 8, 8)]
+PER_KEY = [Shape(1, 8192, 32, 32), Shape(8, 4096, 32, 32)]
 DECODE = [Shape(batch, 1, 16, 32) for batch in (1, 2, 4, 16, 64, 256)]
 
 

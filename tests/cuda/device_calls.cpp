@@ -143,6 +143,24 @@ TEST_CASE("offsets past 2^31 elements", "[large]") {
   call.trial.check_close(call.results(), expected(call.c));
 }
 
+TEST_CASE("nothing has to be mapped around a tensor") {
+  Recipe recipe{.tokens = 8191, .query_heads = 1, .key_heads = 1, .key_dim = 128, .value_dim = 64};
+  if (GENERATE(false, true)) recipe.lengths = {17, 8174};
+  recipe.dtype = DType::bf16;
+  DeviceCall call(recipe);
+  std::vector<detail::gpu::DeviceMemory> neighbours;
+  for (View* tensor : {&call.in.q, &call.in.k, &call.in.v}) {
+    neighbours.push_back(detail::gpu::allocate(Index{6} << 20));
+    *tensor = call.pool.upload(DevicePool::download(*tensor));
+    neighbours.push_back(detail::gpu::allocate(Index{6} << 20));
+  }
+  runtime::CudaExecutor cuda;
+  cuda.reserve(detail::validate(call.in, call.states, call.out, {}, Device::cuda));
+  neighbours.clear();
+  forward(cuda, call.in, call.states, call.out);
+  call.trial.check_close(call.results(), expected(call.c));
+}
+
 TEST_CASE("a slot past the end of the pool is padding") {
   const auto [tokens, key_dim] = GENERATE(table<Index, Index>({{1, 64}, {70, 64}, {3, 7}}));
   DeviceCall call({.batch = 3, .tokens = tokens, .key_dim = key_dim, .dtype = DType::bf16});

@@ -73,6 +73,13 @@ QDELTA_DEVICE int shared_head(const Problem& p, int head, Index many, Index few)
                                                        : h / (static_cast<unsigned>(many) / n));
 }
 
+/// `Problem::output_head`, likewise.
+QDELTA_DEVICE int reading_head(const Problem& p, int head, int reader) {
+  const auto states = static_cast<int>(p.shape.value_heads);
+  if (p.head_map == HeadMap::tiled) return reader * states + head;
+  return head * (static_cast<int>(p.shape.query_heads) / states) + reader;
+}
+
 /// The heads of the other tensors that go with a value head and one of its readers.
 struct Heads {
   int value, key, x, out, query;
@@ -81,9 +88,7 @@ struct Heads {
       : value(head),
         key(shared_head(p, head, p.shape.value_heads, p.shape.key_heads)),
         x(p.x && p.x.shape[2] == p.shape.value_heads ? head : key),
-        out(p.shape.query_heads > p.shape.value_heads
-                ? static_cast<int>(p.output_head(head, reader))
-                : head),
+        out(p.shape.query_heads > p.shape.value_heads ? reading_head(p, head, reader) : head),
         query(shared_head(p, out, p.shape.output_heads(), p.shape.query_heads)) {}
 };
 
@@ -118,14 +123,19 @@ QDELTA_DEVICE float read(const View& tensor, Index offset) {
   return widen(fetch(tensor, offset), tensor.dtype);
 }
 
-/// `Gate::at` in f32, for a fetched g.
-QDELTA_DEVICE float log_decay_of(const Gate& gate, Bits bits, int head, int key = 0) {
-  const float stored = widen(bits, gate.values.dtype);
-  if (gate.form == GateForm::plain) return stored;
+/// Out of line, because it is long and kernels want it in many places.
+inline __device__ __noinline__ float raw_log_decay(const Gate& gate, float stored, int head,
+                                                   int key) {
   if (gate.form == GateForm::linear_decay) return logf(stored);
   const float rate = read(gate.a_log, gate.a_log.offset(head));
   const float a = stored + (gate.dt_bias ? read(gate.dt_bias, gate.dt_bias.offset(head, key)) : 0);
   return -expf(rate) * ((a > 0 ? a : 0) + log1pf(expf(-fabsf(a))));
+}
+
+/// `Gate::at` in f32, for a fetched g.
+QDELTA_DEVICE float log_decay_of(const Gate& gate, Bits bits, int head, int key = 0) {
+  const float stored = widen(bits, gate.values.dtype);
+  return gate.form == GateForm::plain ? stored : raw_log_decay(gate, stored, head, key);
 }
 
 /// The same for β or λ.
@@ -133,7 +143,7 @@ QDELTA_DEVICE float strength_of(const Gate& gate, Bits bits, float if_absent) {
   if (!gate) return if_absent;
   const float stored = widen(bits, gate.values.dtype);
   if (gate.form == GateForm::plain) return stored;
-  return __fdividef(static_cast<float>(gate.ceiling), 1 + expf(-stored));
+  return __fdividef(static_cast<float>(gate.ceiling), 1 + __expf(-stored));
 }
 
 QDELTA_DEVICE Bits fetch_gate(const Gate& gate, Index row, Index token, int head, int key = 0) {

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "qdelta/cuda/compose.cuh"
+#include "qdelta/cuda/decay.cuh"
 #include "qdelta/cuda/prepare.cuh"
+#include "qdelta/cuda/repack.cuh"
 #include "qdelta/cuda/sweep.cuh"
 
 namespace qdelta::detail::gpu {
@@ -57,6 +59,7 @@ inline Plan make_plan(const Queue& queue, const Problem& p, Arena& arena) {
       static_cast<int>(offsetof(Record, gamma) + sizeof(float) * kPanel * plan.key_panels);
   plan.records = arena.take<std::byte>(records * plan.record_bytes);
   plan.refinements = arena.take<Refinement>(records);
+  plan.grams = arena.take<StoredGram>(per_key ? records : 0);
   for (MutableView* decayed : {&plan.decayed_x, &plan.decayed_q, &plan.decayed_k}) {
     if (!per_key) break;
     *decayed = take_tensor(arena, {s.batch, s.tokens, s.value_heads, s.key_dim}, p.v.dtype);
@@ -97,6 +100,7 @@ void launch_chunked(const Queue& queue, const Problem& p, Plan plan) {
   if (p.cu_seqlens) launch(queue, list_kernel<kListThreads>, {1, kListThreads}, p, plan);
   for (; plan.reader < p.readers(); ++plan.reader) {
     plan.keeps_states = plan.reader == p.readers() - 1;
+    if (p.decay == Decay::per_key) launch_decay<T>(queue, p, plan);
     if (tuned("QD_ONLY", 7) & 1) launch_prepare<T>(queue, p, plan);
     if (plan.maps) {
       if (tuned("QD_ONLY", 7) & 2) launch_sweep<T>(queue, p, plan, true);

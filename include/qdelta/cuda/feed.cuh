@@ -1,25 +1,20 @@
 // The ring of chunks in a sweep's shared memory, and the warpgroup that fills and empties it.
 #pragma once
 
-#include "qdelta/cuda/gram.cuh"
+#include "qdelta/cuda/plan.cuh"
 #include "qdelta/cuda/rows.cuh"
 
 namespace qdelta::detail::gpu {
 
-/// A tensor, for threads and for the copy engine.
-template <class Void>
-struct Mapped {
-  CUtensorMap map;
-  BasicView<Void> view;
-};
-
 /// One launch of the sweep.
 struct Pass {
-  Mapped<const void> x, q, k, v;
+  MappedVectors vectors;
+  Mapped<const void> v;
   Mapped<void> out;
   bool x_is_k;
   bool maps;  ///< computes each segment's M and N, and no outputs
   int warpgroups;
+  bool turns;
   int blocks_per_state;
   int stages;
   int stage_bytes;
@@ -85,81 +80,24 @@ struct Stage {
   }
 };
 
-#if QDELTA_HOPPER
-
-/// One thread tells the copy engine what to move.
-struct Mover {
-  static constexpr int kThreads = 1;
-  ptx::Barrier& full;
-
-  template <class T>
-  QDELTA_DEVICE void load(Tile<T> tile, const Mapped<const void>& from, const Sequence& chunk,
-                          int head, int column, int panels) const {
-    for (int i = 0; i < panels; ++i) {
-      const Box box(chunk, head, column + i * kPanel);
-      ptx::load_box(tile.base + i * kPanelBytes, from.map, box.at, full);
-    }
-  }
-  QDELTA_DEVICE void load(void* to, const void* from, int bytes) const {
-    ptx::load_bytes(to, from, bytes, full);
-  }
-  template <class T>
-  QDELTA_DEVICE void store(Tile<T> tile, const Mapped<void>& to, const Sequence& chunk, int head,
-                           int column, int panels) const {
-    for (int i = 0; i < panels; ++i) {
-      ptx::store_box(tile.base + i * kPanelBytes, to.map, Box(chunk, head, column + i * kPanel).at);
-    }
-  }
-  QDELTA_DEVICE void begin_loads(int bytes) const { full.arrive_expecting(bytes); }
-  QDELTA_DEVICE void end_loads() const {}
-  QDELTA_DEVICE static void finish_stores() { ptx::wait_for_stores(); }
-};
-
-#else
-
-/// Each thread moves the same 16-byte pieces in and out.
-struct Mover {
-  static constexpr int kThreads = kWarpgroup;
-  ptx::Barrier& full;
-
-  template <class T>
-  QDELTA_DEVICE void load(Tile<T> tile, const Mapped<const void>& from, const Sequence& chunk,
-                          int head, int column, int panels) const {
-    copy_rows_in(tile, from.view, chunk, head, column, panels);
-  }
-  QDELTA_DEVICE void load(void* to, const void* from, int bytes) const {
-    for (auto i = static_cast<int>(threadIdx.x); i < bytes / 16; i += kThreads) {
-      ptx::copy_async(static_cast<uint4*>(to) + i, static_cast<const uint4*>(from) + i);
-    }
-  }
-  template <class T>
-  QDELTA_DEVICE void store(Tile<T> tile, const Mapped<void>& to, const Sequence& chunk, int head,
-                           int column, int panels) const {
-    copy_rows_out(tile, to.view, chunk, head, column, panels);
-  }
-  QDELTA_DEVICE void begin_loads(int) const {}
-  QDELTA_DEVICE void end_loads() const { full.arrive_after_copies(); }
-  QDELTA_DEVICE static void finish_stores() {}
-};
-
-#endif
+using Feeder = Mover<kWarpgroup>;
 
 /// Whenever a stage is done, sends its outputs off and loads a later chunk in their place.
 template <class T, int kPanels>
 QDELTA_DEVICE void feed(const Problem& p, const Plan& plan, const Pass& pass, const Job& job) {
-  if (threadIdx.x >= Mover::kThreads) return;
+  if (threadIdx.x >= Feeder::kThreads) return;
   Heads heads(p, job.head, plan.reader);
   if (p.decay == Decay::per_key) heads.x = heads.query = heads.key = job.head;
   const int bytes = pass.stage_bytes - kRecordRoom + plan.record_bytes;
   Index record = job.first_record(p);
   Stage<T, kPanels> stage{pass};
   for (int c = 0; c < job.chunks() + pass.stages; ++c, stage.advance()) {
-    const Mover mover{stage.full()};
+    const Feeder mover{p, stage.full()};
     if (c >= pass.stages) {
       stage.done().wait(stage.parity ^ 1);
       if (!pass.maps) {
-        mover.store(stage.values(), pass.out, job.chunk(c - pass.stages), heads.out,
-                    job.first_column, pass.warpgroups);
+        mover.store(stage.values(), pass.out,
+                    {job.chunk(c - pass.stages), heads.out, job.first_column, pass.warpgroups});
       }
     }
     if (c >= job.chunks()) continue;
@@ -167,16 +105,16 @@ QDELTA_DEVICE void feed(const Problem& p, const Plan& plan, const Pass& pass, co
     const Vectors<T> vectors = stage.vectors();
     mover.begin_loads(bytes);
     mover.load(&stage.record(), &plan.record(record), plan.record_bytes);
-    mover.load(vectors.q, pass.q, chunk, heads.query, 0, kPanels);
-    mover.load(vectors.k, pass.k, chunk, heads.key, 0, kPanels);
-    if (!pass.x_is_k) mover.load(vectors.x, pass.x, chunk, heads.x, 0, kPanels);
-    Mover::finish_stores();
+    mover.load(vectors.q, pass.vectors.q, {chunk, heads.query, 0, kPanels});
+    mover.load(vectors.k, pass.vectors.k, {chunk, heads.key, 0, kPanels});
+    if (!pass.x_is_k) mover.load(vectors.x, pass.vectors.x, {chunk, heads.x, 0, kPanels});
+    Feeder::finish_stores();
     // The columns of M lie past the end of V, so they get the zeros that they need.
-    mover.load(stage.values(), pass.v, chunk, job.head, job.first_column, pass.warpgroups);
+    mover.load(stage.values(), pass.v, {chunk, job.head, job.first_column, pass.warpgroups});
     mover.end_loads();
     record += p.shape.value_heads;
   }
-  Mover::finish_stores();
+  Feeder::finish_stores();
 }
 
 }  // namespace qdelta::detail::gpu

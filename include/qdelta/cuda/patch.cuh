@@ -1,6 +1,8 @@
 // Sixteen columns of a state in one warp's registers, for the token loop.
 #pragma once
 
+#include <cstdlib>
+
 #include "qdelta/cuda/access.cuh"
 
 namespace qdelta::detail::gpu {
@@ -23,12 +25,14 @@ inline bool has_quads(const View& states) {
   for (int axis = 0; axis <= last; ++axis) {
     aligned &= axis == contiguous || states.shape[axis] == 1 || states.strides[axis] % 4 == 0;
   }
-  return aligned;
+  // Offsets within one state are computed in 32 bits.
+  return aligned && std::abs(states.strides[last]) + std::abs(states.strides[last - 1]) < 1 << 22;
 }
 
 /// A lane has four columns, and four keys out of every 32. A patch of 4 × 4 can be moved by rows or
 /// by columns, so one kernel serves both layouts of the state with 16-byte accesses.
-template <int kPatches>
+/// With `kF32`, stored states are known to be f32.
+template <int kPatches, bool kF32>
 class Patches {
  public:
   /// Neighbouring lanes go along the axis that is contiguous in memory.
@@ -45,7 +49,7 @@ class Patches {
 
   /// From the K × V matrix at `offset`, whose keys are axis `axis` of `states`.
   QDELTA_DEVICE void load(const View& states, int axis, Index offset) {
-    if (states.dtype == DType::f32) {
+    if (kF32 || states.dtype == DType::f32) {
       for_each_quad<const Quad>(states, axis, offset,
                                 [](const Quad& stored, float& a, float& b, float& c, float& d) {
                                   const Quad quad = stored;
@@ -63,7 +67,7 @@ class Patches {
   }
 
   QDELTA_DEVICE void store(const MutableView& states, int axis, Index offset) {
-    if (states.dtype == DType::f32) {
+    if (kF32 || states.dtype == DType::f32) {
       for_each_quad<Quad>(states, axis, offset,
                           [](Quad& stored, float a, float b, float c, float d) {
                             stored = {{a, b, c, d}};
@@ -80,14 +84,14 @@ class Patches {
   }
 
   /// S ← Diag(keep + change) S
-  QDELTA_DEVICE void decay(const float* keep, const float* change) {
+  QDELTA_DEVICE void decay(const Quad* keep, const Quad* change) {
     for_each([&](float& s, int patch, int i, int) {
       s = fmaf(s, mine(change, patch)[i], s * mine(keep, patch)[i]);
     });
   }
 
   /// Sᵀa
-  [[nodiscard]] QDELTA_DEVICE Quad recall(const float* a) {
+  [[nodiscard]] QDELTA_DEVICE Quad recall(const Quad* a) {
     Quad sum{};
     for_each([&](float& s, int patch, int i, int j) { sum[j] += s * mine(a, patch)[i]; });
 #pragma unroll
@@ -99,13 +103,13 @@ class Patches {
   }
 
   /// S += k zᵀ
-  QDELTA_DEVICE void write(const float* k, const Quad& z) {
+  QDELTA_DEVICE void write(const Quad* k, const Quad& z) {
     for_each([&](float& s, int patch, int i, int j) { s += mine(k, patch)[i] * z[j]; });
   }
 
  private:
-  [[nodiscard]] QDELTA_DEVICE Quad mine(const float* by_key, int patch) const {
-    return *reinterpret_cast<const Quad*>(by_key + kWarp * patch + key_);
+  [[nodiscard]] QDELTA_DEVICE Quad mine(const Quad* by_key, int patch) const {
+    return by_key[kWarp / 4 * patch + rank()];
   }
 
   template <class Visit>
@@ -119,11 +123,11 @@ class Patches {
   template <class Stored, class Void, class Visit>
   QDELTA_DEVICE void for_each_quad(const BasicView<Void>& states, int axis, Index offset,
                                    Visit visit) {
-    const Index key_stride = states.strides[axis];
-    const Index column_stride = states.strides[axis + 1];
+    const auto key_stride = static_cast<int>(states.strides[axis]);
+    const auto column_stride = static_cast<int>(states.strides[axis + 1]);
     Stored* const first = static_cast<Stored*>(states.data) +
-                          (offset + key_ * key_stride + column_ * column_stride) / 4;
-    const auto each = [&](Index stride, auto visit_quad) {
+                          ((offset + key_ * key_stride + Index{column_} * column_stride) >> 2);
+    const auto each = [&](int stride, auto visit_quad) {
 #pragma unroll
       for (int e = 0; e < 4 * kPatches; ++e) {
         if (kWarp * (e / 4) + key_ >= keys_) continue;

@@ -17,7 +17,7 @@ struct Record {
   float q_weight[kChunk];
   float out_weight[kChunk];
   float write_weight[kChunk];
-  std::uint8_t refined[4];             ///< which bands of T have a `Refinement`
+  int refined;                         ///< whether T has a `Refinement`
   alignas(128) float gamma[kMaxKeys];  ///< for each key; a stored record ends after the last
 };
 
@@ -30,13 +30,41 @@ QDELTA_DEVICE constexpr int column_in_record(Triangle which, int block_row, int 
   return 16 * block_column + (block_row < 2 ? 32 * static_cast<int>(which) : 0);
 }
 
-/// What rounding took from T, as each lane's fragment of each block on or below the diagonal.
-struct Refinement {
-  uint4 blocks[10][kWarp];
+/// Of a chunk's 4 × 4 blocks, those on or below the diagonal are numbered row by row.
+inline constexpr int kLowerBlocks = 10;
+QDELTA_DEVICE constexpr int lower(int block_row, int block_column) {
+  return block_row * (block_row + 1) / 2 + block_column;
+}
 
-  QDELTA_DEVICE uint4& at(int block_row, int block_column) {
-    return blocks[block_row * (block_row + 1) / 2 + block_column][lane_id()];
+/// Calls `visit(block row, block column)` for each of them.
+template <class Visit>
+QDELTA_DEVICE void for_each_lower(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+#pragma unroll
+    for (int j = 0; j <= i; ++j) visit(i, j);
   }
+}
+
+/// What rounding took from T, as each lane's fragments.
+struct Refinement {
+  uint4 blocks[kLowerBlocks][kWarp];
+};
+
+/// x_iᵀ D_ij k_j and q_iᵀ D_ij k_j with per-key decay, as each lane's blocks, and the squared
+/// norms.
+struct StoredGram {
+  struct alignas(16) Lane {
+    Block block;
+  };
+  Lane xk[kLowerBlocks][kWarp], qk[kLowerBlocks][kWarp];
+  float q_squares[kChunk], k_squares[kChunk];
+};
+
+/// A chunk's raw vectors in shared memory. Where x is k, the two are one tile.
+template <class T>
+struct Vectors {
+  Tile<T> x, q, k;
 };
 
 /// The `index`-th chunk or segment of a sequence.
@@ -82,6 +110,7 @@ struct Plan {
 
   /// With per-key decay, Γ x, Γ q and K̂ stand in for x, q and k: [B, T, Hv, K].
   MutableView decayed_x, decayed_q, decayed_k;
+  StoredGram* grams;  ///< [chunks, Hv]
 
   /// For each whole segment that another follows, S_out = M S_in + N: [segments, Hv, K, columns].
   /// The columns hold N, which S_out replaces; then M; then a first segment's S_in.
@@ -98,6 +127,21 @@ struct Plan {
   }
   [[nodiscard]] QDELTA_DEVICE Record& record(Index number) const {
     return *reinterpret_cast<Record*>(records + number * record_bytes);
+  }
+};
+
+/// The chunk and the head that a record is for. A negative slot means that there is none.
+struct ChunkJob {
+  Sequence chunk{0, 0, 0, -1};
+  int head;
+
+  QDELTA_DEVICE ChunkJob(const Problem& p, const Plan& plan, unsigned record) {
+    const auto heads = static_cast<unsigned>(p.shape.value_heads);
+    head = static_cast<int>(record % heads);
+    if (record / heads >= plan.chunks.count) return;
+    const Piece piece = plan.chunks.at(p, record / heads);
+    if (piece.sequence >= 0)
+      chunk = plan.chunks.cut(guarded_sequence(p, piece.sequence), piece.index);
   }
 };
 

@@ -48,6 +48,14 @@ QDELTA_DEVICE float exp2(float x) {
 QDELTA_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 QDELTA_DEVICE void pin(Word& value) { asm volatile("" : "+r"(value)::"memory"); }
 
+/// A numbered barrier for some of a block's threads, at which some wait and some do not.
+QDELTA_DEVICE void wait_at(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+QDELTA_DEVICE void arrive_at(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 /// An mbarrier in shared memory.
 struct Barrier {
   std::uint64_t state;
@@ -124,7 +132,7 @@ QDELTA_DEVICE void store_box(const void* from, const CUtensorMap& map, const int
 QDELTA_DEVICE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
-/// Makes this thread's writes to shared memory visible to the copy engine.
+/// Shows the copy engine the writes to shared memory that this thread has made or waited for.
 QDELTA_DEVICE void publish_to_copy_engine() {
 #if QDELTA_HOPPER
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -154,6 +162,11 @@ QDELTA_DEVICE void load_matrices(Word (&r)[4], const void* row) { QDELTA_LDMATRI
 QDELTA_DEVICE void load_transposed(Word (&r)[4], const void* row) { QDELTA_LDMATRIX(".trans"); }
 #undef QDELTA_LDMATRIX
 
+QDELTA_DEVICE void store_matrices(const Word (&r)[4], void* row) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0,%1,%2,%3};" ::"r"(r[0]),
+               "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(shared_address(row))
+               : "memory");
+}
 QDELTA_DEVICE void store_transposed(const Word (&r)[4], void* row) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0,%1,%2,%3};" ::"r"(r[0]),
                "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(shared_address(row))

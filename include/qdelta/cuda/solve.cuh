@@ -1,98 +1,110 @@
-// (I + A)⁻¹ for a strictly lower 64 × 64 matrix A, by substitution in f32 accuracy. Each of four
-// warps has a band of 16 rows.
+// U = (I + A)⁻¹ for a strictly lower 64 × 64 matrix A, by one warp: forward substitution within
+// the 16 × 16 blocks on the diagonal, and then over blocks, all in f32 accuracy.
 #pragma once
 
-#include "qdelta/cuda/tile.cuh"
+#include "qdelta/cuda/plan.cuh"
 
 namespace qdelta::detail::gpu {
 
-/// An f32 as the sum of two TF32 numbers.
+/// A block as the sum of two in TF32.
 struct Split {
-  Word high, low;
+  Word high[8], low[8];
 
-  QDELTA_DEVICE explicit Split(float value)
-      : high(bits_as<Word>(value) & 0xffffe000U),
-        low(bits_as<Word>(value - bits_as<float>(high))) {}
-};
-
-/// −A in shared memory. The blocks on the diagonal turn into those of the inverse.
-struct Lower {
-  /// Four more than 64, so that the rows of an operand fall into different banks.
-  alignas(16) float values[kChunk][kChunk + 4];
-
-  QDELTA_DEVICE void store(int block_row, int block_column, const Block& block) {
+  QDELTA_DEVICE explicit Split(const Block& block) {
 #pragma unroll
-    for (int e = 0; e < 8; e += 2) {
-      reinterpret_cast<float2&>(at(block_row, block_column, e)) = {block[e], block[e + 1]};
+    for (int e = 0; e < 8; ++e) {
+      high[e] = bits_as<Word>(block[e]) & 0xffffe000U;
+      low[e] = bits_as<Word>(block[e] - bits_as<float>(high[e]));
     }
   }
+};
 
-  /// Forward substitution within a diagonal block, a column to a lane.
-  QDELTA_DEVICE void invert_diagonal(int band) {
-    const int corner = 16 * band;
-    const int column = lane_id() % 16;
-    float inverse[16];
+/// c += a bᵀ, as three TF32 products, which keep 21 bits. The sum runs over the columns in the
+/// order in which the lanes happen to hold them.
+QDELTA_DEVICE void multiply_add(Block& c, const Split& a, const Split& b) {
+  const auto add = [&](const Word(&left)[8], const Word(&right)[8]) {
+#pragma unroll
+    for (int e = 0; e < 8; e += 4) {
+      const Word words[] = {left[e], left[e + 2], left[e + 1], left[e + 3]};
+      ptx::mma<float>(c.values, words, right[e], right[e + 1]);
+      ptx::mma<float>(c.values + 4, words, right[e + 2], right[e + 3]);
+    }
+  };
+  add(a.low, b.high);
+  add(a.high, b.low);
+  add(a.high, b.high);
+}
+
+/// The diagonal blocks of −A in shared memory, which turn into those of U.
+struct Diagonal {
+  /// Rows and blocks are padded, so that the lanes' accesses fall into different banks.
+  alignas(16) float values[4][16 + 2][16 + 4];
+
+  QDELTA_DEVICE void store(int b, const Block& block) {
+#pragma unroll
+    for (const int e : {0, 2, 6}) {
+      reinterpret_cast<float2&>(values[b][Block::row(e)][Block::column(e)]) = {block[e],
+                                                                               block[e + 1]};
+    }
+  }
+  [[nodiscard]] QDELTA_DEVICE Block load(int b) const {
+    return Block::of(
+        [&](int e) { return e / 2 == 2 ? 0 : values[b][Block::row(e)][Block::column(e)]; });
+  }
+  [[nodiscard]] QDELTA_DEVICE Block load_transposed(int b) const {
+    return Block::of(
+        [&](int e) { return e / 2 == 1 ? 0 : values[b][Block::column(e)][Block::row(e)]; });
+  }
+
+  /// Eight lanes to a block. Each has one column of the left half, and one of the right.
+  QDELTA_DEVICE void invert() {
+    auto& block = values[lane_id() / 8];
+    const int column = lane_id() % 8;
+    float left[16], right[16];
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      inverse[i] = i == column ? 1.0F : 0.0F;
+      left[i] = i == column ? 1.0F : 0.0F;
+      right[i] = i == column + 8 ? 1.0F : 0.0F;
 #pragma unroll
-      for (int j = 0; j < i; j += 4) {
-        const auto four = reinterpret_cast<const float4&>(values[corner + i][corner + j]);
-        inverse[i] += four.x * inverse[j];
-        if (j + 1 < i) inverse[i] += four.y * inverse[j + 1];
-        if (j + 2 < i) inverse[i] += four.z * inverse[j + 2];
-        if (j + 3 < i) inverse[i] += four.w * inverse[j + 3];
+      for (int j = 0; j < i; ++j) {
+        left[i] += block[i][j] * left[j];
+        if (j >= 8) right[i] += block[i][j] * right[j];
       }
     }
     __syncwarp();
-    if (lane_id() >= 16) return;
 #pragma unroll
-    for (int i = 0; i < 16; ++i) values[corner + i][corner + column] = inverse[i];
-  }
-
-  /// A band of the inverse U, from the diagonal leftwards: U_bj = −(Σ_{j<m≤b} U_bm A_mj) U_jj.
-  QDELTA_DEVICE void substitute(int band, Block (&inverse)[4]) {
-    Block sums[4] = {};
-    inverse[0] = Block::of([&](int e) { return at(band, band, e); });
-#pragma unroll
-    for (int d = 1; d < 4; ++d) {
-      if (d > band) break;
-#pragma unroll
-      for (int further = d; further < 4; ++further) {
-        if (further > band) break;
-        multiply_add(sums[further], inverse[d - 1], band - d + 1, band - further);
-      }
-      inverse[d] = {};
-      multiply_add(inverse[d], sums[d], band - d, band - d);
+    for (int i = 0; i < 16; ++i) {
+      block[i][column] = left[i];
+      if (i >= 8) block[i][column + 8] = right[i];
     }
-  }
-
- private:
-  QDELTA_DEVICE float& at(int block_row, int block_column, int e) {
-    return values[16 * block_row + Block::row(e)][16 * block_column + Block::column(e)];
-  }
-
-  /// c += a · (one of our blocks), as three TF32 products, which keep 21 bits. The sum runs over
-  /// the columns in the order in which the lanes happen to hold them.
-  QDELTA_DEVICE void multiply_add(Block& c, const Block& a, int block_row, int block_column) const {
-#pragma unroll
-    for (int e = 0; e < 8; e += 4) {
-      const Split left[] = {Split(a[e]), Split(a[e + 2]), Split(a[e + 1]), Split(a[e + 3])};
-      const Word high[] = {left[0].high, left[1].high, left[2].high, left[3].high};
-      const Word low[] = {left[0].low, left[1].low, left[2].low, left[3].low};
-      const int row = 16 * block_row + Block::column(e);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int column = 16 * block_column + Block::row(2 * half);
-        const Split even(values[row][column]);
-        const Split odd(values[row + 1][column]);
-        ptx::mma<float>(c.values + 4 * half, low, even.high, odd.high);
-        ptx::mma<float>(c.values + 4 * half, high, even.low, odd.low);
-        ptx::mma<float>(c.values + 4 * half, high, even.high, odd.high);
-      }
-    }
+    __syncwarp();
   }
 };
+
+/// Replaces each block of −A by the transpose of that of U, a row of blocks at a time:
+/// U_ij = U_ii Σ_{j≤m<i} (−A_im) U_mj. Transposed, every operand is as the lanes already hold it.
+QDELTA_DEVICE void substitute(Block (&blocks)[kLowerBlocks], Diagonal& diagonal) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) diagonal.store(i, blocks[lower(i, i)]);
+  diagonal.invert();
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    Block sums[3] = {};
+#pragma unroll
+    for (int m = 0; m < i; ++m) {
+      const Split a(blocks[lower(i, m)]);
+#pragma unroll
+      for (int j = 0; j <= m; ++j) multiply_add(sums[j], Split(blocks[lower(m, j)]), a);
+    }
+    const Split inverse(diagonal.load(i));
+#pragma unroll
+    for (int j = 0; j < i; ++j) {
+      blocks[lower(i, j)] = {};
+      multiply_add(blocks[lower(i, j)], Split(sums[j]), inverse);
+    }
+    blocks[lower(i, i)] = diagonal.load_transposed(i);
+  }
+}
 
 }  // namespace qdelta::detail::gpu

@@ -3,29 +3,33 @@
 #pragma once
 
 #include "qdelta/cuda/launch.cuh"
-#include "qdelta/cuda/patch.cuh"
+#include "qdelta/cuda/token.cuh"
 #include "qdelta/cuda/tuning.hpp"
 
 namespace qdelta::detail::gpu {
 
-/// A token's vectors, in a warp's own shared memory.
-template <int kKeys>
-struct alignas(16) Token {
-  float q[kKeys], k[kKeys], x[kKeys];
-  /// α = keep + change. Near 1 that is 1 + expm1(g): α itself would round the same way each time.
-  float keep[kKeys], change[kKeys];
-};
+/// A small batch takes as long as one warp needs to get through the code. So the usual call of a
+/// serving engine, `kUsual`, has a build of its own without the branches that it does not take.
+inline bool is_usual(const Problem& p) {
+  const auto packed = [](const View& v) {
+    return size_of(v.dtype) == 2 && v.strides[3] == 1 && has_quads(v);
+  };
+  const auto f32 = [](const View& states) { return !states || states.dtype == DType::f32; };
+  return packed(p.q) && packed(p.k) && packed(p.v) && f32(p.initial) && f32(p.final) && !p.x &&
+         !p.snapshots && p.readers() == 1;
+}
 
-template <int kPatches>
+template <int kPatches, bool kUsual>
 class Stepper {
  public:
-  using Shared = Token<kWarp * kPatches>;
+  static constexpr int kQuads = (kPatches + 3) / 4;
+  using Shared = Token<kQuads>;
 
-  QDELTA_DEVICE Stepper(const Problem& p, const Sequence& sequence, int head, int column,
+  QDELTA_DEVICE Stepper(const Problem& p, const Sequence& sequence, const Heads& heads, int column,
                         Shared& token)
       : p_(p),
         sequence_(sequence),
-        heads_(p, head, 0),
+        heads_(heads),
         token_(token),
         state_(p.shape, column, (p.initial ? p.initial.strides[2] : p.final.strides[2]) == 1) {}
 
@@ -37,7 +41,7 @@ class Stepper {
     Index due = p_.snapshots ? sequence_.begin + p_.snapshot_every : -1;
     for (Index t = sequence_.begin; t < sequence_.end; ++t) {
       step(t);
-      if (t + 1 != due || snapshot >= p_.snapshots.shape[1]) continue;
+      if (kUsual || t + 1 != due || snapshot >= p_.snapshots.shape[1]) continue;
       state_.store(p_.snapshots, 3, p_.snapshots.offset(n, snapshot++, head));
       due += p_.snapshot_every;
     }
@@ -45,103 +49,50 @@ class Stepper {
   }
 
  private:
-  /// This lane's share of a vector: keys lane, lane + 32, …
-  struct Share {
-    Bits bits[kPatches];
-  };
-
-  [[nodiscard]] QDELTA_DEVICE bool has_key(int i) const {
-    return kWarp * i + lane_id() < static_cast<int>(p_.shape.key_dim);
-  }
-
-  [[nodiscard]] QDELTA_DEVICE Share fetch_share(const View& tensor, Index t, int head) const {
-    const Index first = tensor.offset(sequence_.row, t, head, lane_id());
-    Share share;
-#pragma unroll
-    for (int i = 0; i < kPatches; ++i) {
-      share.bits[i] = has_key(i) ? fetch(tensor, first + kWarp * i * tensor.strides[3]) : 0;
-    }
-    return share;
-  }
-
-  QDELTA_DEVICE void unpack(const Share& share, DType type, bool normalise, float* to) const {
-    float values[kPatches];
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < kPatches; ++i) {
-      values[i] = widen(share.bits[i], type);
-      squares += values[i] * values[i];
-    }
-    const float factor = normalise ? inverse_norm(warp_sum(squares)) : 1;
-#pragma unroll
-    for (int i = 0; i < kPatches; ++i) to[kWarp * i + lane_id()] = factor * values[i];
-  }
-
-  QDELTA_DEVICE void unpack_decay(const Share& share) const {
-    float keep = 1;
-    float change = 0;
-#pragma unroll
-    for (int i = 0; i < kPatches; ++i) {
-      const int key = kWarp * i + lane_id();
-      if (p_.decay == Decay::per_key ? has_key(i) : i == 0) {
-        const float g = log_decay_of(p_.log_decay, share.bits[i], heads_.value, key);
-        keep = g > -0.25F ? 1 : expf(g);
-        change = g > -0.25F ? expm1f(g) : 0;
-      }
-      token_.keep[key] = keep;
-      token_.change[key] = change;
-    }
-  }
+  using Vector = Share<kQuads, kUsual>;
 
   QDELTA_DEVICE void step(Index t) {
     const Index row = sequence_.row;
     const int head = heads_.value;
-    const Share q = fetch_share(p_.q, t, heads_.query);
-    const Share k = fetch_share(p_.k, t, heads_.key);
-    const Share x = p_.x ? fetch_share(p_.x, t, heads_.x) : Share{};
-    const Share g = p_.decay == Decay::per_key ? fetch_share(p_.log_decay.values, t, head)
-                                               : Share{{fetch_gate(p_.log_decay, row, t, head)}};
+    const bool given_x = !kUsual && p_.x;
+    const bool per_key = p_.decay == Decay::per_key;
+    const Vector q(p_.q, row, t, heads_.query);
+    const Vector k(p_.k, row, t, heads_.key);
+    const Vector x = given_x ? Vector(p_.x, row, t, heads_.x) : Vector();
+    const Bits g = fetch_gate(p_.log_decay, row, t, head);
     const Bits beta = fetch_gate(p_.beta, row, t, head);
     const Bits lambda = fetch_gate(p_.lambda, row, t, head);
-    const Index first = p_.v.offset(row, t, head, state_.column());
-    Bits v[4];
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      v[j] = state_.has_columns() ? fetch(p_.v, first + j * p_.v.strides[3]) : 0;
-    }
+    FetchedQuad<kUsual> v;
+    if (state_.has_columns()) v = {p_.v, p_.v.offset(row, t, head, state_.column())};
 
     __syncwarp();
-    unpack(q, p_.q.dtype, p_.l2norm, token_.q);
-    unpack(k, p_.k.dtype, p_.l2norm, token_.k);
-    if (p_.x) unpack(x, p_.x.dtype, false, token_.x);
-    if (p_.lambda) mix(strength_of(p_.lambda, lambda, 0));
-    if (p_.log_decay) unpack_decay(g);
+    if (per_key) token_.set_decay(p_.log_decay, {p_.log_decay.values, row, t, head}, head);
+    q.unpack(p_.q.dtype, p_.l2norm, token_.q);
+    k.unpack(p_.k.dtype, p_.l2norm, token_.k);
+    if (given_x) x.unpack(p_.x.dtype, false, token_.x);
+    if (p_.lambda) token_.mix(strength_of(p_.lambda, lambda, 0));
+    if (!per_key) token_.set_decay(Alpha(log_decay_of(p_.log_decay, g, head)));
     __syncwarp();
 
-    if (p_.log_decay) state_.decay(token_.keep, token_.change);
+    state_.decay(token_.keep, token_.change);
     const float strength = strength_of(p_.beta, beta, 1);
     Quad z{};  // β (v − S'ᵀx)
     if (p_.eraser != Eraser::none)
       z = state_.recall(p_.eraser == Eraser::key ? token_.k : token_.x);
 #pragma unroll
-    for (int j = 0; j < 4; ++j) z[j] = strength * (widen(v[j], p_.v.dtype) - z[j]);
+    for (int j = 0; j < 4; ++j) z[j] = strength * (v.at(j, p_.v.dtype) - z[j]);
     state_.write(token_.k, z);
     write_output(t, heads_.out, state_.recall(token_.q));
-    for (int reader = 1; reader * p_.shape.value_heads < p_.shape.query_heads; ++reader) {
-      const Heads other(p_, head, reader);
-      __syncwarp();
-      unpack(fetch_share(p_.q, t, other.query), p_.q.dtype, p_.l2norm, token_.q);
-      __syncwarp();
-      write_output(t, other.out, state_.recall(token_.q));
-    }
+    if (!kUsual) serve_other_readers(t);
   }
 
-  /// x = k + λq
-  QDELTA_DEVICE void mix(float lambda) const {
-#pragma unroll
-    for (int i = 0; i < kPatches; ++i) {
-      const int key = kWarp * i + lane_id();
-      token_.x[key] = token_.k[key] + lambda * token_.q[key];
+  QDELTA_DEVICE void serve_other_readers(Index t) {
+    for (int reader = 1; reader * p_.shape.value_heads < p_.shape.query_heads; ++reader) {
+      const Heads other(p_, heads_.value, reader);
+      __syncwarp();
+      Vector(p_.q, sequence_.row, t, other.query).unpack(p_.q.dtype, p_.l2norm, token_.q);
+      __syncwarp();
+      write_output(t, other.out, state_.recall(token_.q));
     }
   }
 
@@ -165,24 +116,25 @@ class Stepper {
   Sequence sequence_;
   Heads heads_;
   Shared& token_;
-  Patches<kPatches> state_;
+  Patches<kPatches, kUsual> state_;
 };
 
-template <int kPatches>
+template <int kPatches, bool kUsual>
 __global__ void __launch_bounds__(kStepWarps* kWarp, kPatches <= 4 ? 16 / kStepWarps : 1)
     step_kernel(const __grid_constant__ Problem p, Division division) {
-  __shared__ typename Stepper<kPatches>::Shared tokens[kStepWarps];
+  __shared__ typename Stepper<kPatches, kUsual>::Shared tokens[kStepWarps];
   const auto strips = static_cast<unsigned>(strips_of(p.shape));
   const auto heads = static_cast<unsigned>(p.shape.value_heads);
   const int warp = warp_uniform(threadIdx.x / kWarp);
   const unsigned job = blockIdx.x * kStepWarps + warp;
   const unsigned n = job / strips / heads;
+  const Heads others(p, static_cast<int>(job / strips % heads), 0);
   ptx::follow_previous_kernel();
   if (n >= p.shape.sequences) return;
   const Sequence sequence = guarded_sequence(p, n);
   if (division.chunked(sequence) && division.redo[job] == 0) return;
-  Stepper<kPatches>(p, sequence, static_cast<int>(job / strips % heads),
-                    static_cast<int>(job % strips) * kStrip, tokens[warp])
+  Stepper<kPatches, kUsual>(p, sequence, others, static_cast<int>(job % strips) * kStrip,
+                            tokens[warp])
       .run(n);
 }
 
@@ -196,8 +148,8 @@ inline bool can_step(const Problem& p) {
 template <int kWarps = kStepWarps>
 void launch_step(const Queue& queue, const Problem& p, const Division& division) {
   const Shape& s = p.shape;
-  const auto kernel =
-      s.key_dim <= 64 ? step_kernel<2> : (s.key_dim <= 128 ? step_kernel<4> : step_kernel<8>);
+  const auto narrow = is_usual(p) ? step_kernel<4, true> : step_kernel<4, false>;
+  const auto kernel = s.key_dim <= 128 ? narrow : step_kernel<8, false>;
   const Index warps = s.sequences * s.value_heads * strips_of(s);
   launch(queue, kernel, {ceil_div(warps, kWarps), kWarps * kWarp}, p, division);
 }

@@ -4,7 +4,7 @@
 // left operand of the next, and never leaves the registers.
 #pragma once
 
-#include "qdelta/cuda/gram.cuh"
+#include "qdelta/cuda/plan.cuh"
 
 namespace qdelta::detail::gpu {
 
@@ -16,6 +16,26 @@ struct Operands {
   int column;      ///< the warp's first column in it
   Record& record;
   Refinement& refinement;
+};
+
+/// Two warpgroups in step would want the tensor cores at the same time, and then both leave them
+/// idle. Taking turns at the largest product keeps them apart.
+struct Turns {
+  bool taken;
+  int warpgroup;
+
+  QDELTA_DEVICE void take() const {
+    if (taken) ptx::wait_at(1 + warpgroup, 2 * kWarpgroup);
+  }
+  QDELTA_DEVICE void pass() const {
+    if (taken) ptx::arrive_at(2 - warpgroup, 2 * kWarpgroup);
+  }
+  QDELTA_DEVICE void open() const {
+    if (warpgroup == 1) pass();
+  }
+  QDELTA_DEVICE void close() const {
+    if (warpgroup == 0) take();
+  }
 };
 
 /// Up to sixteen columns of a K × V matrix in device memory.
@@ -77,40 +97,17 @@ class Strip {
     return __all_sync(kAllLanes, zero == 0) != 0;
   }
 
-  /// The equations of `Record`. Between a product's start and its `finish` stands the work that
-  /// does not depend on it.
-  QDELTA_DEVICE void advance(const Operands<T>& in) {
-    const Record& record = in.record;
-    Block xs[4], out[4];
-    start_recall(in.vectors, xs, out);
-    if (kRoomy) decay(record);
-    Fragment<T> r[4];
-    residuals(in, xs, out, r);
-
-    Block z[4];
-    warpgroup::begin(r);
-    start_triangle(Triangle::t, in, z, r, false);
-#pragma unroll
-    for (int b = 0; b < 4; ++b) out[b] = out[b] * Block::by_column(record.out_weight + 16 * b);
-    const bool refined = reinterpret_cast<const Word&>(record.refined) != 0;
-    warpgroup::finish(z);
-    if (refined) refine(in, z, r);
-
-    Fragment<T> writes[4];
-#pragma unroll
-    for (int b = 0; b < 4; ++b) writes[b] = Fragment<T>(z[b]);
-    warpgroup::begin(writes, out);
-    start_triangle(Triangle::p, in, out, writes, true);
-    if (kRoomy) start_update(in, z);
-    warpgroup::finish<kRoomy ? 1 : 0>(out);
-#pragma unroll
-    for (int b = 0; b < 4; ++b) in.values.store_transposed(16 * b, in.column, Fragment<T>(out[b]));
-    if (!kRoomy) {
-      decay(record);
-      start_update(in, z);
-    }
-    ptx::publish_to_copy_engine();
-    warpgroup::finish(state_);
+  /// The equations of `Record`. A warp stalls at each product until the tensor cores take it, so
+  /// other work is dealt out between the products, a block at a time.
+  QDELTA_DEVICE void advance(const Operands<T>& in, const Turns& turns) {
+    Block xs[4], out[4], z[4];
+    Residuals residuals;
+    turns.take();
+    start_recall(in, xs, out, residuals);
+    turns.pass();
+    solve(in, xs, out, residuals, z);
+    start_outputs(in, z, out);
+    update(in, z, out);
   }
 
  private:
@@ -134,90 +131,120 @@ class Strip {
     }
   }
 
-  /// (X S)ᵀ and (Q S)ᵀ. The tensor cores start on the first keys while the next are rounded.
-  QDELTA_DEVICE void start_recall(const Vectors<T>& in, Block (&xs)[4], Block (&qs)[4]) {
-#pragma unroll
-    for (int b = 0; b < kBlocks; ++b) {
-      if (!kRoomy && b > 2) warpgroup::finish<2>();
-      Fragment<T> s[] = {Fragment<T>(state_[b])};
-      warpgroup::begin(s);
-      warpgroup::multiply<4, Over::columns>(xs, s[0], in.x, 0, 16 * b, b > 0);
-      warpgroup::multiply<4, Over::columns>(qs, s[0], in.q, 0, 16 * b, b > 0);
-      warpgroup::end();
-    }
-  }
-
-  QDELTA_DEVICE void decay(const Record& record) {
-#pragma unroll
-    for (int b = 0; b < kBlocks; ++b) {
-      state_[b] = state_[b] * Block::by_column(record.gamma + 16 * b);
-    }
-  }
-
-  QDELTA_DEVICE static void residuals(const Operands<T>& in, Block (&xs)[4], Block (&qs)[4],
-                                      Fragment<T> (&r)[4]) {
+  /// What turns X S and Q S into R.
+  struct Residuals {
     Block v[4], x_weight[4], q_weight[4];
-    const auto load = [&](int b) {
+
+    QDELTA_DEVICE void load(const Operands<T>& in, int b) {
       v[b] = in.values.load_transposed(16 * b, in.column).widened();
       x_weight[b] = Block::by_column(in.record.x_weight + 16 * b);
       q_weight[b] = Block::by_column(in.record.q_weight + 16 * b);
-    };
+    }
+    [[nodiscard]] QDELTA_DEVICE Fragment<T> of(int b, const Block& xs, const Block& qs) const {
+      return Fragment<T>(Block::of(
+          [&](int e) { return v[b][e] - x_weight[b][e] * xs[e] - q_weight[b][e] * qs[e]; }));
+    }
+  };
+
+  QDELTA_DEVICE void decay(const Record& record, int b) {
+    state_[b] = state_[b] * Block::by_column(record.gamma + 16 * b);
+  }
+
+  /// (X S)ᵀ and (Q S)ᵀ
+  QDELTA_DEVICE void start_recall(const Operands<T>& in, Block (&xs)[4], Block (&qs)[4],
+                                  Residuals& residuals) {
 #pragma unroll
-    for (int b = 0; kRoomy && b < 4; ++b) load(b);
+    for (int b = 0; b < kBlocks; ++b) {
+      if (!kRoomy && b > 2) warpgroup::finish<2>();
+      Fragment<T> s(state_[b]);
+      warpgroup::begin(s);
+      warpgroup::multiply<4, Over::columns>(xs, s, in.vectors.x, 0, 16 * b, b > 0);
+      warpgroup::multiply<4, Over::columns>(qs, s, in.vectors.q, 0, 16 * b, b > 0);
+      warpgroup::end();
+      if (!kRoomy) continue;
+      decay(in.record, b);
+      warpgroup::pin(state_[b]);
+      if (b % kPanels != 0) continue;
+      residuals.load(in, b / kPanels);
+      warpgroup::pin(residuals.v[b / kPanels]);
+    }
+  }
+
+  /// Adds the part of a Tᵀ or a Pᵀ that comes from block b of a, to each half of the tokens.
+  QDELTA_DEVICE static void start_triangle(Triangle which, const Record& record, Block (&c)[4],
+                                           const Fragment<T>& a, int b, bool add) {
+    const Tile<T> tile{const_cast<std::byte*>(record.triangles)};
+#pragma unroll
+    for (int row = b < 2 ? 0 : 2; row < 4; row += 2) {
+      warpgroup::multiply<2, Over::columns>(c + row, a, tile, row_in_record(which, row),
+                                            column_in_record(which, row, b), add);
+    }
+    warpgroup::end();
+  }
+
+  /// Zᵀ = Rᵀ Tᵀ. Q S gets its weight in the output.
+  QDELTA_DEVICE static void solve(const Operands<T>& in, Block (&xs)[4], Block (&qs)[4],
+                                  Residuals& residuals, Block (&z)[4]) {
+    const bool refined = in.record.refined != 0;
+    Fragment<T> r[4];
     warpgroup::finish(xs, qs);
 #pragma unroll
     for (int b = 0; b < 4; ++b) {
-      if (!kRoomy) load(b);
-      r[b] = Fragment<T>(Block::of(
-          [&](int e) { return v[b][e] - x_weight[b][e] * xs[b][e] - q_weight[b][e] * qs[b][e]; }));
+      if (!kRoomy) residuals.load(in, b);
+      r[b] = residuals.of(b, xs[b], qs[b]);
+    }
+    warpgroup::begin(r);
+#pragma unroll
+    for (int b = 0; b < 4; ++b) {
+      start_triangle(Triangle::t, in.record, z, r[b], b, b > 0);
+      qs[b] = qs[b] * Block::by_column(in.record.out_weight + 16 * b);
+    }
+    warpgroup::finish(z);
+    if (!refined) return;
+    for_each_lower([&](int i, int j) {
+      multiply_add(z[i], r[j], bits_as<Fragment<T>>(in.refinement.blocks[lower(i, j)][lane_id()]));
+    });
+  }
+
+  /// Oᵀ += Zᵀ Pᵀ. Z gets its weight in the state.
+  QDELTA_DEVICE static void start_outputs(const Operands<T>& in, Block (&z)[4], Block (&out)[4]) {
+    warpgroup::pin(out);
+#pragma unroll
+    for (int b = 0; b < 4; ++b) {
+      Fragment<T> rounded(z[b]);
+      warpgroup::begin(rounded);
+      start_triangle(Triangle::p, in.record, out, rounded, b, true);
+      z[b] = z[b] * Block::by_column(in.record.write_weight + 16 * b);
     }
   }
 
-  /// c = a Tᵀ or c += a Pᵀ, for the first 32 tokens and for the last.
-  QDELTA_DEVICE static void start_triangle(Triangle which, const Operands<T>& in, Block (&c)[4],
-                                           const Fragment<T> (&a)[4], bool add) {
+  /// Sᵀ += Zᵀ K, while the outputs go to shared memory.
+  QDELTA_DEVICE void update(const Operands<T>& in, const Block (&z)[4], Block (&out)[4]) {
+    const auto store = [&](int b) {
+      in.values.store_transposed(16 * b, in.column, Fragment<T>(out[b]));
+    };
+    if (!kRoomy) {
+      warpgroup::finish(out);
+#pragma unroll
+      for (int b = 0; b < 4; ++b) store(b);
+#pragma unroll
+      for (int b = 0; b < kBlocks; ++b) decay(in.record, b);
+    }
+    warpgroup::pin(state_);
 #pragma unroll
     for (int b = 0; b < 4; ++b) {
-#pragma unroll
-      for (int row = b < 2 ? 0 : 2; row < 4; row += 2) {
-        warpgroup::multiply<2, Over::columns>(c + row, a[b], Tile<T>{in.record.triangles},
-                                              row_in_record(which, row),
-                                              column_in_record(which, row, b), add || b > 0);
-      }
-    }
-    warpgroup::end();
-  }
-
-  QDELTA_DEVICE static void refine(const Operands<T>& in, Block (&z)[4],
-                                   const Fragment<T> (&r)[4]) {
-#pragma unroll
-    for (int row = 0; row < 4; ++row) {
-      if (in.record.refined[row] == 0) continue;
-      Block rest{};
-#pragma unroll
-      for (int b = 0; b <= row; ++b) {
-        multiply_add(rest, r[b], bits_as<Fragment<T>>(in.refinement.at(row, b)));
-      }
-      z[row] = Block::of([&](int e) { return z[row][e] + rest[e]; });
-    }
-  }
-
-  QDELTA_DEVICE void start_update(const Operands<T>& in, const Block (&z)[4]) {
-    Fragment<T> writes[4];
-#pragma unroll
-    for (int b = 0; b < 4; ++b) {
-      writes[b] = Fragment<T>(z[b] * Block::by_column(in.record.write_weight + 16 * b));
-    }
-    warpgroup::begin(writes, state_);
-#pragma unroll
-    for (int b = 0; b < 4; ++b) {
+      Fragment<T> write(z[b]);
+      warpgroup::begin(write);
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        warpgroup::multiply<4, Over::rows>(state_ + 4 * panel, writes[b], in.vectors.k, 16 * b,
+        warpgroup::multiply<4, Over::rows>(state_ + 4 * panel, write, in.vectors.k, 16 * b,
                                            kPanel * panel);
       }
+      warpgroup::end();
+      if (kRoomy && b == 0) warpgroup::finish<1>(out);
+      if (kRoomy) store(b);
     }
-    warpgroup::end();
+    warpgroup::finish(state_);
   }
 
   Block state_[kBlocks];  ///< Sᵀ, 16 keys to a block

@@ -22,6 +22,7 @@ class Sweeper {
 
   QDELTA_DEVICE void run() {
     load_state();
+    turns().open();
     const bool snapshots = p_.snapshots && plan_.keeps_states && !pass_.maps;
     Stage<T, kPanels> stage{pass_};
     int record = job_.first_record(p_);
@@ -42,14 +43,18 @@ class Sweeper {
       }
       at = due;
     }
+    turns().close();
     store_state();
   }
 
  private:
+  [[nodiscard]] QDELTA_DEVICE Turns turns() const { return {pass_.turns, warp_ / 4}; }
+
   QDELTA_DEVICE void advance(const Stage<T, kPanels>& stage, int record) {
     stage.full().wait(stage.parity);
     strip_.advance({stage.vectors(), stage.values(warp_ / 4), kStrip * (warp_ % 4), stage.record(),
-                    plan_.refinements[record]});
+                    plan_.refinements[record]},
+                   turns());
     __syncwarp();
     if (lane_id() == 0) stage.done().arrive();
   }
@@ -106,7 +111,7 @@ __global__ void __launch_bounds__((QDELTA_HOPPER ? 3 : 2) * kWarpgroup, 1)
                  const __grid_constant__ Pass pass) {
   if (threadIdx.x < pass.stages) {
     const Stage<T, kPanels> stage{pass, static_cast<int>(threadIdx.x)};
-    stage.full().init(Mover::kThreads);
+    stage.full().init(Feeder::kThreads);
     stage.done().init(4 * pass.warpgroups);
     ptx::publish_to_copy_engine();
   }
@@ -152,23 +157,21 @@ inline Capacity sweep_capacity(const Queue& queue, const Problem& p) {
 }
 
 inline Pass plan_pass(const Queue& queue, const Problem& p, const Plan& plan, bool maps) {
-  const auto mapped = [&]<class Void>(const BasicView<Void>& tensor) {
-    return Mapped<Void>{queue.hopper && tensor ? map_rows(tensor) : CUtensorMap{}, tensor};
-  };
   const bool decayed = p.decay == Decay::per_key;
   const Index panels = plan.value_panels + (maps ? plan.key_panels : 0);
   const Index segments = plan.segments.count - (maps ? p.cu_seqlens ? 1 : p.shape.sequences : 0);
   const int warpgroups = plan_sweep(sweep_capacity(queue, p), segments * p.shape.value_heads,
                                     panels, plan.segments.tokens / kChunk)
                              .warpgroups;
-  return {.x = mapped(decayed ? View(plan.decayed_x) : p.x),
-          .q = mapped(decayed ? View(plan.decayed_q) : p.q),
-          .k = mapped(decayed ? View(plan.decayed_k) : p.k),
-          .v = mapped(p.v),
-          .out = mapped(p.out),
+  return {.vectors = {mapped(queue, p, decayed ? View(plan.decayed_x) : p.x),
+                      mapped(queue, p, decayed ? View(plan.decayed_q) : p.q),
+                      mapped(queue, p, decayed ? View(plan.decayed_k) : p.k)},
+          .v = mapped(queue, p, p.v),
+          .out = mapped(queue, p, p.out),
           .x_is_k = !decayed && !p.x,
           .maps = maps,
           .warpgroups = warpgroups,
+          .turns = warpgroups > 1 && tuned("QD_TURNS", 1),
           .blocks_per_state = static_cast<int>(ceil_div(panels, warpgroups)),
           .stages = stages_that_fit(queue.gpu, p, warpgroups),
           .stage_bytes = stage_bytes(p, warpgroups)};

@@ -49,11 +49,21 @@ struct Block {
     return {{left.x, left.y, left.x, left.y, right.x, right.y, right.x, right.y}};
   }
 
+  /// The same, repeated in each column.
+  QDELTA_DEVICE static Block by_row(const float* numbers) {
+    return of([&](int e) { return numbers[row(e)]; });
+  }
+
+  /// Writes the sixteen numbers on the diagonal, or adds them to what is there.
+  QDELTA_DEVICE void put_diagonal(float* numbers, bool add = false) const {
+    if (row(0) / 2 != column(0) / 2) return;
+    const bool odd = row(0) % 2 != 0;
+    numbers[row(0)] = (add ? numbers[row(0)] : 0) + (odd ? values[1] : values[0]);
+    numbers[row(6)] = (add ? numbers[row(6)] : 0) + (odd ? values[7] : values[6]);
+  }
+
   QDELTA_DEVICE Block operator*(const Block& other) const {
     return of([&](int e) { return values[e] * other[e]; });
-  }
-  QDELTA_DEVICE Block operator*(float factor) const {
-    return of([&](int e) { return values[e] * factor; });
   }
 };
 
@@ -72,6 +82,13 @@ struct Fragment {
         words[i] = bits_as<Word>(__floats2bfloat162_rn(block[2 * i], block[2 * i + 1]));
       }
     }
+  }
+
+  [[nodiscard]] QDELTA_DEVICE Fragment transposed() const {
+    Fragment turned;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) turned.words[i] = ptx::transposed(words[i / 2 + i % 2 * 2]);
+    return turned;
   }
 
   [[nodiscard]] QDELTA_DEVICE Block widened() const {
@@ -108,7 +125,16 @@ struct Tile {
   /// The block whose corner is (row, column).
   [[nodiscard]] QDELTA_DEVICE Fragment<T> load(int row, int column) const {
     Fragment<T> fragment;
-    ptx::load_matrices(fragment.words, at(row, column, lane_id() % 16, lane_id() / 16 * 8));
+    ptx::load_matrices(fragment.words, plain_row(row, column));
+    return fragment;
+  }
+  /// The same, into the pairs of registers that the right operand of a product needs.
+  [[nodiscard]] QDELTA_DEVICE Fragment<T> load_right(int row, int column) const {
+    Fragment<T> fragment;
+    ptx::load_matrices(fragment.words, transposed_row(row, column));
+    const Word second = fragment.words[2];
+    fragment.words[2] = fragment.words[1];
+    fragment.words[1] = second;
     return fragment;
   }
   [[nodiscard]] QDELTA_DEVICE Fragment<T> load_transposed(int row, int column) const {
@@ -118,25 +144,28 @@ struct Tile {
   }
 
   QDELTA_DEVICE void store(int row, int column, const Fragment<T>& fragment) const {
+#if __CUDA_ARCH__ >= 900
+    ptx::store_matrices(fragment.words, plain_row(row, column));
+#else
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       *reinterpret_cast<Word*>(at(row + i % 2 * 8, column + i / 2 * 8, Block::row(0),
                                   Block::column(0))) = fragment.words[i];
     }
+#endif
   }
   QDELTA_DEVICE void store_transposed(int row, int column, const Fragment<T>& fragment) const {
 #if __CUDA_ARCH__ >= 900
     ptx::store_transposed(fragment.words, transposed_row(row, column));
 #else
-    Fragment<T> turned;
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      turned.words[i] = ptx::transposed(fragment.words[i / 2 + i % 2 * 2]);
-    store(row, column, turned);
+    store(row, column, fragment.transposed());
 #endif
   }
 
  private:
+  [[nodiscard]] QDELTA_DEVICE std::byte* plain_row(int row, int column) const {
+    return at(row, column, lane_id() % 16, lane_id() / 16 * 8);
+  }
   [[nodiscard]] QDELTA_DEVICE std::byte* transposed_row(int row, int column) const {
     return at(row, column, lane_id() % 8 + lane_id() / 16 * 8, lane_id() & 8);
   }
@@ -147,15 +176,20 @@ struct Tile {
 /// once: the registers are laid out alike.
 namespace warpgroup {
 
-template <int kCount>
-QDELTA_DEVICE void pin(Block (&blocks)[kCount]) {
+/// Has a value computed by this point, and not used before it.
+QDELTA_DEVICE void pin(Block& block) {
 #pragma unroll
-  for (int i = 0; i < 8 * kCount; ++i) ptx::pin(blocks[i / 8][i % 8]);
+  for (float& value : block.values) ptx::pin(value);
 }
-template <class T, int kCount>
-QDELTA_DEVICE void pin(Fragment<T> (&fragments)[kCount]) {
+template <class T>
+QDELTA_DEVICE void pin(Fragment<T>& fragment) {
 #pragma unroll
-  for (int i = 0; i < 4 * kCount; ++i) ptx::pin(fragments[i / 4].words[i % 4]);
+  for (Word& word : fragment.words) ptx::pin(word);
+}
+template <class Registers, int kCount>
+QDELTA_DEVICE void pin(Registers (&all)[kCount]) {
+#pragma unroll
+  for (Registers& one : all) pin(one);
 }
 
 /// Opens a batch of products. Name the registers that were written for it.
@@ -206,7 +240,7 @@ QDELTA_DEVICE void multiply(Block* c, const Fragment<T>& a, Tile<T> b, int row, 
     if (!add) c[n] = {};
     multiply_add(c[n], a,
                  kOver == Over::rows ? b.load_transposed(row, column + 16 * n)
-                                     : b.load(row + 16 * n, column));
+                                     : b.load_right(row + 16 * n, column));
   }
 #endif
 }

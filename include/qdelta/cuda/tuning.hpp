@@ -28,8 +28,10 @@ inline constexpr Index kShortestChunked = 16;
 inline constexpr int kMaxStages = 4;
 /// Warps per block of the token loop.
 inline constexpr int kStepWarps = 2;
-/// T is kept to twice the precision where its rows' squares, off the diagonal, average more.
-inline constexpr float kIllConditioned = 2.0F;
+/// T is kept to twice the precision where the squared norms of its rows average more.
+inline constexpr float kIllConditioned = 1.5F;
+/// Warps per block of the first pass.
+inline constexpr int kPrepareWarps = 4;
 
 /// Times, in units of one chunk's by a warpgroup that has a multiprocessor to itself.
 struct Costs {

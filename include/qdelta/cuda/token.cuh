@@ -1,0 +1,109 @@
+// One token's inputs, on their way from device memory to a warp of the token loop.
+#pragma once
+
+#include "qdelta/cuda/patch.cuh"
+
+namespace qdelta::detail::gpu {
+
+/// Four fetched elements along the last axis. With `kPacked` they are one aligned piece of 8 bytes.
+template <bool kPacked>
+struct FetchedQuad {
+  Bits bits[4] = {};
+
+  FetchedQuad() = default;
+  QDELTA_DEVICE FetchedQuad(const View& tensor, Index offset) {
+    if constexpr (kPacked) {
+      const uint2 pairs = static_cast<const uint2*>(tensor.data)[offset >> 2];
+      bits[0] = pairs.x;
+      bits[2] = pairs.y;
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) bits[i] = fetch(tensor, offset + i * tensor.strides[3]);
+    }
+  }
+
+  [[nodiscard]] QDELTA_DEVICE float at(int i, DType type) const {
+    if constexpr (!kPacked) return widen(bits[i], type);
+    return widen(bits[i & 2] >> (i % 2 * 16), type == DType::f16 ? DType::f16 : DType::bf16);
+  }
+};
+
+/// A lane's share of a vector of K: four keys out of every 128.
+template <int kQuads, bool kPacked>
+struct Share {
+  FetchedQuad<kPacked> quads[kQuads];
+
+  QDELTA_DEVICE static int key(int quad) { return 4 * (kWarp * quad + lane_id()); }
+
+  Share() = default;
+  QDELTA_DEVICE Share(const View& tensor, Index row, Index t, int head) {
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      if (key(i) >= static_cast<int>(tensor.shape[3])) continue;
+      quads[i] = {tensor, tensor.offset(row, t, head) + key(i) * (kPacked ? 1 : tensor.strides[3])};
+    }
+  }
+
+  QDELTA_DEVICE void unpack(DType type, bool normalise, Quad* to) const {
+    Quad values[kQuads];
+    float squares = 0;
+#pragma unroll
+    for (int e = 0; e < 4 * kQuads; ++e) {
+      const float value = values[e / 4][e % 4] = quads[e / 4].at(e % 4, type);
+      squares += value * value;
+    }
+    const float factor = normalise ? inverse_norm(warp_sum(squares)) : 1;
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      const Quad& v = values[i];
+      to[key(i) / 4] = {{factor * v[0], factor * v[1], factor * v[2], factor * v[3]}};
+    }
+  }
+};
+
+/// α = keep + change. Near 1 that is 1 + expm1(g): α itself would round the same way each time.
+struct Alpha {
+  float keep, change;
+
+  QDELTA_DEVICE explicit Alpha(float g)
+      : keep(g > -0.25F ? 1 : expf(g)), change(g > -0.25F ? expm1f(g) : 0) {}
+};
+
+/// A token's vectors, in a warp's own shared memory.
+template <int kQuads>
+struct Token {
+  static constexpr int kSize = kWarp * kQuads;
+  Quad q[kSize], k[kSize], x[kSize], keep[kSize], change[kSize];
+
+  /// x = k + λq
+  QDELTA_DEVICE void mix(float lambda) {
+#pragma unroll
+    for (int first = 0; first < kSize; first += kWarp) {
+      const Quad key = k[first + lane_id()];
+      const Quad query = q[first + lane_id()];
+      x[first + lane_id()] = {{key[0] + lambda * query[0], key[1] + lambda * query[1],
+                               key[2] + lambda * query[2], key[3] + lambda * query[3]}};
+    }
+  }
+
+  QDELTA_DEVICE void set_decay(Alpha a) {
+#pragma unroll
+    for (int first = 0; first < kSize; first += kWarp) {
+      keep[first + lane_id()] = {{a.keep, a.keep, a.keep, a.keep}};
+      change[first + lane_id()] = {{a.change, a.change, a.change, a.change}};
+    }
+  }
+
+  QDELTA_DEVICE void set_decay(const Gate& gate, const Share<kQuads, false>& g, int head) {
+#pragma unroll
+    for (int e = 0; e < 4 * kQuads; ++e) {
+      const int key = g.key(e / 4) + e % 4;
+      const bool exists = key < gate.values.shape[3];
+      const Alpha a(exists ? log_decay_of(gate, g.quads[e / 4].bits[e % 4], head, key) : 0);
+      keep[key / 4][e % 4] = a.keep;
+      change[key / 4][e % 4] = a.change;
+    }
+  }
+};
+
+}  // namespace qdelta::detail::gpu
