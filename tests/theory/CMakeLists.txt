@@ -1,0 +1,1 @@
+qdelta_add_test(theory SOURCES bounds.cpp chunk_form.cpp identities.cpp)
