@@ -15,7 +15,8 @@ set_target_properties(qdelta_python PROPERTIES OUTPUT_NAME _native
 
 # Eigen takes most of the time to compile, so the files that need it make one unit. The kernels
 # are in qdelta_runtime, and nothing here gains from -O3.
-set_source_files_properties(bindings/check.cpp bindings/reference.cpp bindings/trace.cpp
+set_source_files_properties(
+  bindings/check.cpp bindings/memory.cpp bindings/reference.cpp bindings/trace.cpp
   PROPERTIES UNITY_GROUP eigen)
 target_compile_options(qdelta_python PRIVATE $<$<CONFIG:Release>:-O2>)
 

@@ -1,0 +1,166 @@
+"""The protocol of "How Linear Attention Remembers" (Lee, Park, Kim and Ko, arXiv 2609.33093)."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+from torch.nn import Module
+
+from qdelta._call import bad
+from qdelta.memory import _hybrid, _layers
+from qdelta.memory._arguments import Values, at_least, index
+from qdelta.memory._batch import Answers, Batch, Row, joined
+from qdelta.memory._conditions import Trial, checked_conditions
+from qdelta.memory._findings import Carriers, Effect, Screen
+from qdelta.memory._progress import Progress, counted
+from qdelta.memory._sources import Source, contexts_of
+from qdelta.memory._statistics import Estimate, bootstrap
+
+Heads = Sequence[tuple[int, int]]
+
+
+def _rows(sources: Sequence[Source], with_others: bool = False) -> list[Row]:
+    """Each source's own question, and then the others of each."""
+    if not sources or not all(isinstance(source, Source) for source in sources):
+        raise bad("sources", "one Source or more", "something else" if sources else "none")
+    others = [Row(source, other) for source in sources for other in source.others]
+    return [Row(source, source.question) for source in sources] + (others if with_others else [])
+
+
+def _have_neutral(sources: Sequence[Source]) -> bool:
+    return all(source.neutral is not None for source in sources)
+
+
+class Study:
+    """Measures a frozen model. Intervals are of 95%, from a bootstrap over sources.
+
+    Args:
+        model: in eval mode, from token ids [B, T] to logits [B, T, vocabulary], or to something
+            with such `logits`.
+        batch_size: prompts in each run of the model.
+        progress: show, on standard error, how far a sweep is once it has taken two seconds.
+        seed: of the bootstrap, and of random controls.
+    """
+
+    def __init__(
+        self, model: Module, *, batch_size: int = 32, progress: bool = True, seed: int = 0
+    ) -> None:
+        self._layers = _layers.layers(model)
+        if model.training:
+            raise bad("model", "one in eval mode", "one in training mode")
+        self._model, self._progress, self._seed = model, progress, seed
+        self._batch_size = at_least("batch_size", batch_size, 1)
+
+    def recall(self, sources: Sequence[Source]) -> Estimate:
+        """How often the model gives the recipient's answer."""
+        return self._recall(sources, self._progress)
+
+    def screen(self, development: Sequence[Source], condition: str = "donor write") -> Screen:
+        """Scores each head alone, by the mean of its margin less that of the clean run."""
+        rows = _rows(development)
+        checked_conditions([condition], _have_neutral(development))
+        heads = [(n, head) for n, layer in self._layers.items() for head in range(layer.heads)]
+        clean, changed = self._sweep("screening", rows, [(condition, [head]) for head in heads])
+        scores = [self._estimate(answers.margin - clean.margin) for answers in changed]
+        return Screen(dict(zip(heads, scores, strict=True)), contexts_of(development))
+
+    def confirm(
+        self,
+        confirmation: Sequence[Source],
+        screen: Screen,
+        top: int = 1,
+        conditions: Sequence[str] | None = None,
+    ) -> dict[str, Effect]:
+        """`effects` of a screen's best heads, on sources that the screen has not seen."""
+        _rows(confirmation)
+        if seen := contexts_of(confirmation) & screen.contexts:
+            raise bad("confirmation", "no context of the development set", f"{len(seen)} of them")
+        if at_least("top", top, 1) > len(screen.scores):
+            raise bad("top", f"1 to {len(screen.scores)}", top)
+        return self.effects(confirmation, screen.ranked()[:top], conditions)
+
+    def effects(
+        self, sources: Sequence[Source], heads: Heads, conditions: Sequence[str] | None = None
+    ) -> dict[str, Effect]:
+        """Of "clean", and of each condition in all of `heads`, pairs of layer and head, at once."""
+        rows = _rows(sources, with_others=True)
+        names = checked_conditions(conditions, _have_neutral(sources))
+        for place in heads:
+            if np.shape(place) != (2,):
+                raise bad("heads", "pairs of layer and head", repr(place))
+            layer = self._layers[_layers.require_layer(self._layers, place[0])]
+            index("head", place[1], layer.heads)
+        clean, changed = self._sweep("intervening", rows, [(name, heads) for name in names])
+        named = zip(["clean", *names], [clean, *changed], strict=True)
+        return {name: self._effect(sources, clean, answers) for name, answers in named}
+
+    def load_and_distance(
+        self,
+        make_sources: Callable[[int, int], Sequence[Source]],
+        loads: Iterable[int],
+        distances: Iterable[int],
+    ) -> dict[tuple[int, int], Estimate]:
+        """Recall on `make_sources(load, distance)`, by load and distance."""
+        cells = counted("recall", list(itertools.product(loads, distances)), self._progress)
+        return {cell: self._recall(make_sources(*cell), shown=False) for cell in cells}
+
+    def carriers(
+        self, sources: Sequence[Source], attention: Sequence[Module] | None = None
+    ) -> Carriers:
+        """Whether a hybrid's answer follows its recurrent states or its KV caches.
+
+        `attention` names the attention modules, if they are neither transformers' nor torch's.
+        """
+        recurrent = [layer.module for layer in self._layers.values()]
+        if attention is None:
+            attention = _hybrid.attention_layers(self._model, recurrent)
+        if not attention:
+            raise bad("model", "a hybrid, with attention layers", "none that is known as one")
+        batches = counted("swapping caches", self._batches(_rows(sources)), self._progress)
+        parts = [_hybrid.swap_caches(batch, recurrent, attention) for batch in batches]
+        clean, *swapped = map(joined, zip(*parts, strict=True))
+        state, kv, both = (answers.margin - clean.margin for answers in swapped)
+        shares = self._estimate(state, both), self._estimate(kv, both)
+        return Carriers(self._estimate(state), self._estimate(kv), self._estimate(both), *shares)
+
+    def _estimate(self, values: Values, per: Values | None = None) -> Estimate:
+        return bootstrap(values, per, seed=self._seed)
+
+    def _batches(self, rows: list[Row]) -> list[Batch]:
+        starts = range(0, len(rows), self._batch_size)
+        return [Batch(self._model, rows[start : start + self._batch_size]) for start in starts]
+
+    def _recall(self, sources: Sequence[Source], shown: bool) -> Estimate:
+        batches = counted("recall", self._batches(_rows(sources)), shown)
+        return self._estimate(joined(batch.ask()[0] for batch in batches).right)
+
+    def _sweep(
+        self, label: str, rows: list[Row], plans: list[tuple[str, Heads]]
+    ) -> tuple[Answers, list[Answers]]:
+        """The clean answers, and those under each pair of a condition and its heads."""
+        batches, rng = self._batches(rows), np.random.default_rng(self._seed)
+        layers = {layer for _, heads in plans for layer, _ in heads}
+        progress = Progress(label, len(batches) * len(plans), self._progress)
+        parts = []
+        for batch in batches:
+            trial = Trial(batch, layers, rng)
+            parts.append([trial.clean])
+            for plan in plans:
+                parts[-1].append(trial.under(*plan))
+                progress.advance()
+        clean, *changed = map(joined, zip(*parts, strict=True))
+        return clean, changed
+
+    def _effect(self, sources: Sequence[Source], clean: Answers, changed: Answers) -> Effect:
+        count = len(sources)
+        owners = np.repeat(np.arange(count), [len(source.others) for source in sources])
+        were_right, broken = (
+            np.bincount(owners, flags[count:], count).astype(np.float64)
+            for flags in (clean.right, clean.right * (1 - changed.right))
+        )
+        return Effect(
+            recall=self._estimate(changed.right[:count]),
+            edit_strength=self._estimate(changed.donated[:count]),
+            margin_shift=self._estimate((changed.margin - clean.margin)[:count]),
+            break_rate=self._estimate(broken, were_right),
+        )

@@ -1,0 +1,58 @@
+"""The figures of the report."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from qdelta import memory
+from qdelta.memory import plots
+from qdelta.memory.experiment import _measure, _task
+from qdelta.memory.experiment._model import VARIANTS, RecallModel
+from qdelta.memory.experiment._report import Results, over_seeds
+
+
+def draw_recall(results: Results, path: Path) -> None:
+    figure = Figure((10, 3.8), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    load = _measure.GRID_LOADS[-2]
+    by_load, by_distance = {}, {}
+    for variant, runs in results.items():
+        name = VARIANTS[variant][0]
+        by_load[name] = {n: over_seeds(r["recall"][str(n)] for r in runs) for n in _measure.LOADS}
+        by_distance[name] = {
+            far: over_seeds(run["grid"][f"{load} at {far}"][0] for run in runs)
+            for far in _measure.GRID_DISTANCES
+        }
+    plots.recall(by_load, ax=left).set_title(f"Every fact in {_measure.LENGTH} tokens")
+    plots.recall(by_distance, "distance in tokens", ax=right).set_title(
+        f"The first of {load} facts"
+    )
+    figure.savefig(path, dpi=100)
+
+
+def _label(token: int) -> str:
+    if token < _task.VALUES:
+        return f"v{token}"
+    return f"K{token - _task.VALUES}" if token < _task.VALUES + _task.KEYS else "·"
+
+
+def draw_head(model: RecallModel, result: _measure.Result, path: Path) -> None:
+    """The screen of one model, and its best head on a short prompt."""
+    scores = {(layer, head): memory.Estimate(*score) for layer, head, *score in result["screen"]}
+    screen = memory.Screen(scores)
+    layer, number = screen.ranked()[0]
+    prompt, _ = _task.batch(np.random.default_rng(0), rows=1, load=5, length=22)
+    with torch.no_grad(), memory.record(model, [layer]) as recording:
+        model(prompt)
+    head, tokens = recording[layer].head(number), prompt[0].tolist()
+    labels = [_label(token) for token in tokens]
+    values = [at for at, token in enumerate(tokens) if token < _task.VALUES]
+
+    figure = Figure((13, 4.2), layout="constrained")
+    left, middle, right = figure.subplots(1, 3, width_ratios=[0.55, 1, 1])
+    plots.head_scores(screen, ax=left).set_title("Donor writes, by head")
+    plots.access_map(head, labels=labels, ax=middle).set_title(f"Layer {layer}, head {number}")
+    plots.retention(head, values, labels=labels, ax=right).set_title("Its writes at the values")
+    figure.savefig(path, dpi=100)

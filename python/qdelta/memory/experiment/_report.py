@@ -1,0 +1,120 @@
+"""The tables, in Markdown. Each figure is a mean over seeds, with Student's 95% interval."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from qdelta.memory._statistics import Estimate
+from qdelta.memory.experiment._measure import GRID_DISTANCES, GRID_LOADS, LOADS, Result
+from qdelta.memory.experiment._model import VARIANTS
+
+Results = dict[str, list[Result]]  # By variant, and then by seed.
+
+
+@functools.cache
+def student_quantile(freedom: int) -> float:
+    """The t that leaves 2.5% above it. With t = √ν tan θ, the density is ∝ cos θ ^ (ν − 1)."""
+    edges = np.linspace(0, math.pi / 2, 20001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(0.95, mass / mass[-1], edges[1:]))
+
+
+def over_seeds(values: Iterable[float]) -> Estimate:
+    seeds = np.array(list(values))
+    mean, half = float(seeds.mean()), math.nan
+    if len(seeds) > 1:
+        half = student_quantile(len(seeds) - 1) * float(seeds.std(ddof=1)) / math.sqrt(len(seeds))
+    return Estimate(mean, mean - half, mean + half)
+
+
+def _cell(values: Iterable[float], unit: float = 100, digits: int = 1) -> str:
+    mean, _, high = over_seeds(values)
+    spread = "" if math.isnan(high) else f" ± {unit * (high - mean):.{digits}f}"
+    return "–" if math.isnan(mean) else f"{unit * mean:z.{digits}f}{spread}".replace("-", "−")
+
+
+def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
+    return f"## {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _by_variant(
+    title: str, header: Sequence[str], results: Results, cells: Callable[[list[Result]], list[str]]
+) -> str:
+    rows = ([VARIANTS[variant][0], *cells(runs)] for variant, runs in results.items())
+    return _table(title, ["", *header], rows)
+
+
+def _recall(runs: list[Result]) -> list[str]:
+    recalls = [_cell(run["recall"][str(load)] for run in runs) for load in LOADS]
+    return [f"{runs[0]['parameters']:,}", *recalls]
+
+
+def _differences(results: Results) -> str:
+    """Seed by seed, because a seed fixes the training data."""
+    rows = []
+    for other, runs in results.items():
+        pairs = [(a["recall"], b["recall"]) for a, b in zip(results["qdelta"], runs, strict=True)]
+        cells = [_cell(a[str(load)] - b[str(load)] for a, b in pairs) for load in LOADS]
+        rows += [[VARIANTS[other][0], *cells]] if other != "qdelta" else []
+    header = ["Q-Delta less", *(f"{load} facts" for load in LOADS)]
+    return _table("Differences in recall (points)", header, rows)
+
+
+def _theory(runs: list[Result]) -> list[str]:
+    def of(name: str) -> list[float]:
+        return [run["theory"][name] for run in runs]
+
+    means = [_cell(of(name), 1, 3) for name in ("beta_a", "drift", "cosine")]
+    largest = [f"{max(of('max_growth')):.4f}", f"{max(of('max_state_norm')):.0f}"]
+    return [*means, _cell(of("contracts")), _cell(of("may_grow")), *largest]
+
+
+def _effects(title: str, results: Results, scope: str, columns: list[tuple[str, str]]) -> str:
+    def cells(runs: list[Result]) -> list[str]:
+        return [
+            _cell((run[scope][name][of][0] for run in runs), 1 if of == "margin_shift" else 100)
+            for name, of in columns
+        ]
+
+    header = [f"{name}: {of.replace('_', ' ')}" for name, of in columns]
+    return _by_variant(title, header, results, cells)
+
+
+def _load_and_distance(results: Results) -> str:
+    """From one start, four times the load against four times the distance."""
+    few, many, near, far = GRID_LOADS[-2], GRID_LOADS[-1], GRID_DISTANCES[0], GRID_DISTANCES[-1]
+    places = [f"{few} at {near}", f"{many} at {near}", f"{few} at {far}"]
+
+    def cells(runs: list[Result]) -> list[str]:
+        start, loaded, distant = (np.array([run["grid"][at][0] for run in runs]) for at in places)
+        return [
+            _cell(start),
+            _cell(start - loaded),
+            _cell(start - distant),
+            _cell(distant - loaded),
+        ]
+
+    header = [f"{few} facts, {near} tokens away", f"lost at {many} facts", f"lost at {far} tokens"]
+    return _by_variant("Load against distance (%)", [*header, "difference"], results, cells)
+
+
+def report(results: Results) -> str:
+    loads = ["parameters", *(f"{load} facts" for load in LOADS)]
+    theory = ["βa", "drift", "cosine", "0 < βa < 2 (%)", "growth > 1 (%)", "max growth", "max ‖S‖"]
+    writes = [("clean", "recall"), ("block value", "recall"), ("block residual", "recall")]
+    writes += [("donor write", "edit_strength"), ("donor write", "break_rate")]
+    reads = ["donor state", "donor output", "donor state, clean output", "random edit"]
+    shifts = [(name, "margin_shift") for name in reads] + [("neutral state", "recall")]
+    tables = [
+        _by_variant("Recall (%)", loads, results, _recall),
+        *([_differences(results)] if "qdelta" in results and len(results) > 1 else []),
+        _by_variant("The theory's quantities", theory, results, _theory),
+        _effects("Writes of the best head (%)", results, "best_head", writes),
+        _effects("Writes of all heads in its layer (%)", results, "best_layer", writes),
+        _effects("State and output of the best head (logits, %)", results, "best_head", shifts),
+        _load_and_distance(results),
+    ]
+    return "\n".join(tables)

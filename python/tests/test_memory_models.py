@@ -1,0 +1,153 @@
+"""Recording and intervening in models."""
+
+import copy
+
+import pytest
+import torch
+from support import assert_near
+from test_transformers import SETTINGS, build
+
+import qdelta
+from qdelta import memory
+from qdelta.nn import Cache, QDelta
+
+
+def stack(**keywords):
+    return torch.nn.Sequential(*(QDelta(16, 2, **keywords) for _ in range(2))).double()
+
+
+def hidden(*shape):
+    return torch.randn(*shape, 16, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+@torch.no_grad()
+def test_transformers_models_are_recorded_and_changed_by_layer(name):
+    model, ids = build(name), torch.randint(1, 64, (2, 20))
+    stock = model(ids).logits
+    with memory.record(model) as recording:
+        clean = model(ids)
+    assert_near(clean.logits, stock, 2e-5)
+    assert list(recording) == [0, 2]
+    assert memory.layers(model)[2][1:] == (recording[2].heads, 4)
+    assert_near(recording[2].states(), clean.past_key_values.layers[2].recurrent_states[0], 1e-5)
+    with memory.intervene(model, memory.Block(range(0), "value", layer=0)):
+        assert torch.equal(model(ids).logits, clean.logits)
+    with memory.intervene(model, memory.SetState(12, layer=2, head=1, sequence=1)):
+        changed = (model(ids).logits != clean.logits).any(-1)
+    assert changed.nonzero().tolist() == [[1, t] for t in range(12, 20)]
+    assert torch.equal(model(ids).logits, stock)
+
+
+def test_a_span_takes_in_the_writes_that_the_convolution_reaches():
+    layer, recipient = QDelta(16, 2, rule="deltanet").double(), hidden(1, 12)
+    donor = recipient.clone()
+    donor[:, 4] = hidden(1)
+    with memory.record(layer) as donated:
+        wanted = layer(donor)
+    for spread in (True, False):
+        with memory.intervene(layer, memory.ReplaceWrite(4, donated, layer=0, spread=spread)):
+            assert torch.allclose(layer(recipient)[:, 8:], wanted[:, 8:], atol=1e-10) == spread
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_prompt_and_its_decode_steps_are_one_run(packed):
+    layer, tokens = QDelta(16, 2).double(), hidden(2, 14)
+    with memory.record(layer) as donor:
+        layer(hidden(2, 14))
+    edits = [
+        memory.Block(4, "residual", layer=0, head=0),
+        memory.AddToState(6, torch.randn(8, 16), layer=0),
+        memory.ReplaceWrite(8, donor, layer=0, head=1),
+        memory.PatchOutput(12, donor, layer=0, sequence=1),
+    ]
+    with memory.intervene(layer, *edits) as whole:
+        wanted = layer(tokens)
+    with memory.intervene(layer, *edits) as stepped:
+        cache, prompt = Cache(), tokens[:, :6]
+        if packed:
+            first = layer(prompt.reshape(1, 12, 16), cache, cu_seqlens=torch.tensor([0, 6, 12]))
+        else:
+            first = layer(prompt, cache)
+        steps = [layer(tokens[:, t : t + 1], cache) for t in range(6, 14)]
+    assert_near(torch.cat([first.view(2, 6, 16), *steps], 1), wanted, 1e-12)
+    assert_near(stepped[0].head(1, 1).access_map(), whole[0].head(1, 1).access_map(), 1e-12)
+    assert_near(cache.state, whole[0].states(), 1e-12)
+
+
+def test_generation_is_followed():
+    model, ids = build("qwen3_5_text"), torch.randint(1, 64, (1, 9))
+    edit = memory.Block(range(8, 11), "value", layer=0)
+    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    with memory.intervene(model, edit) as recording:
+        made = model.generate(ids, max_new_tokens=5, **options)
+    with memory.intervene(model, edit):
+        assert_near(torch.stack(made.logits, 1), model(made.sequences).logits[:, 8:13], 2e-5)
+    assert len(recording[0].head(0)) == 13
+
+
+def test_recording_leaves_gradients_alone():
+    model, tokens = stack(), hidden(1, 9).requires_grad_()
+    with memory.record(model, [1]) as recording:
+        (got,) = torch.autograd.grad(model(tokens).sum(), tokens)
+    assert torch.equal(got, torch.autograd.grad(model(tokens).sum(), tokens)[0])
+    assert recording[1].trace().beta_a.shape == (1, 9, 2)
+    with pytest.raises(KeyError, match=r"one of those recorded, \[1\], got 0"):
+        recording[0]
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (memory.SetState(1), r"layer: expected one of the recurrent layers \[0, 1\], got None"),
+        (memory.SetState(1, layer=2), "layer: .* got 2"),
+        (memory.SetState(1, layer=0, head=2), "head: expected 0 to 1, got 2"),
+        (memory.SetState(1, layer=0, sequence=1), "sequence: expected 0 to 0, got 1"),
+        (memory.Block(9, "value", layer=1), "tokens: expected a place within the 9 tokens"),
+        (memory.SetState(1, {}, layer=1), "donor: expected a recording of layer 1"),
+    ],
+)
+def test_an_index_out_of_range_is_named_and_leaves_no_hook(edit, message):
+    model, tokens = stack(), hidden(1, 9)
+    clean = model(tokens)
+    with pytest.raises(qdelta.Error, match=message), memory.intervene(model, edit):
+        model(tokens)
+    assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in model)
+    with memory.record(model):
+        assert torch.equal(model(tokens), clean)
+
+
+def test_what_cannot_be_followed_is_refused():
+    layer, cache = QDelta(16, 2).double(), Cache()
+    with pytest.raises(qdelta.Error, match="a Linear without any"):
+        memory.layers(torch.nn.Linear(2, 2))
+    idle = memory.intervene(layer, memory.SetState(0, layer=0))
+    with pytest.raises(qdelta.Error, match="one that runs"), idle:
+        pass
+    with memory.record(layer):
+        with pytest.raises(qdelta.Error, match="one inside another"), memory.record(layer):
+            pass
+        layer(hidden(2, 5), cache)
+        cache.state = cache.state.flip(0)
+        with pytest.raises(qdelta.Error, match="beam search"):
+            layer(hidden(2, 1), cache)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "kimi_linear"])
+@torch.no_grad()
+def test_carriers_are_what_swapping_the_real_caches_gives(name):
+    model, recipient, question = build(name), list(range(1, 13)), [20, 21]
+    donor = [*recipient[:9], 30, *recipient[10:]]
+    own, given = (model(torch.tensor([ids])).past_key_values for ids in (recipient, donor))
+
+    def margin(swapped):
+        cache = copy.deepcopy(own)
+        for layer in swapped:
+            cache.layers[layer] = copy.deepcopy(given.layers[layer])
+        logits = model(torch.tensor([question]), past_key_values=cache).logits[0, -1]
+        return float(logits[30] - logits[10])
+
+    state, kv, both = (margin(swapped) - margin([]) for swapped in ([0, 2], [1], [0, 1, 2]))
+    source = memory.Source(recipient, donor, memory.Question(question, 10), 30)
+    found = [estimate.mean for estimate in memory.Study(model).carriers([source])]
+    assert found == pytest.approx([state, kv, both, state / both, kv / both], rel=2e-3, abs=1e-4)
