@@ -56,8 +56,7 @@ def lint(unit: Path, group: Group, sources: list[Path]) -> bool:
     unit.write_text(unit_text(sources))
     command = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
     command += [f"--header-filter={OURS}", str(unit), "--", *group.flags]
-    # Templates that are never used are not parsed, which is most of Eigen.
-    command += [f"-iquote{sources[0].parent}", "-fdelayed-template-parsing", "-w"]
+    command += [f"-iquote{sources[0].parent}", "-w"]
     start = time.monotonic()
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     report = done.stdout + done.stderr if done.returncode else ""

@@ -54,7 +54,7 @@ qdelta_status guarded(const Work& work) noexcept {
 }
 
 template <class Make>
-qdelta_status create(qdelta_executor** executor, const Make& make) noexcept {
+qdelta_status create(qdelta_executor** executor, const Make& make) {
   return guarded([&] {
     if (executor == nullptr) throw qd::Error("executor", "where to put the executor", "NULL");
     *executor = nullptr;
@@ -63,7 +63,7 @@ qdelta_status create(qdelta_executor** executor, const Make& make) noexcept {
 }
 
 template <class Call>
-qdelta_status call_on(qdelta_executor* executor, const Call& call) noexcept {
+qdelta_status call_on(qdelta_executor* executor, const Call& call) {
   return guarded([&] {
     if (executor == nullptr) throw qd::Error("executor", "one from qdelta_create_cpu", "NULL");
     std::visit(call, executor->where);

@@ -154,7 +154,7 @@ qdelta_status call_backward(Draw& draw, qdelta_executor* executor, const qdelta_
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* bytes, std::size_t size) {
   Draw draw(bytes, size);
-  const auto call = draw.coin() ? call_backward : call_forward;
+  const bool backward = draw.coin();
   const qdelta::Shape s = draw_shape(draw);
   const qdelta_options options{sizeof options, draw.rarely() ? draw.wild() : draw.upto(40),
                                draw.choice(3), draw.choice(3)};
@@ -169,8 +169,10 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* bytes, std::size_t siz
       draw.rarely() ? in.v : draw.tensor({s.batch, s.tokens, s.output_heads(), s.value_dim});
 
   // A new executor has scratch of just the size that this call asks for.
-  const qdelta_status status =
-      call(draw, qdelta::test::c_cpu().get(), in, states, state, out, options);
+  const qdelta::test::CExecutor cpu = qdelta::test::c_cpu();
+  const qdelta_status status = backward
+                                   ? call_backward(draw, cpu.get(), in, states, state, out, options)
+                                   : call_forward(draw, cpu.get(), in, states, state, out, options);
   if (status != QDELTA_OK && status != QDELTA_INVALID_ARGUMENT) std::abort();
   if (status != QDELTA_OK && std::strstr(qdelta_last_error(), ": expected ") == nullptr) {
     std::abort();
