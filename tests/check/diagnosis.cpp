@@ -169,9 +169,11 @@ TEST_CASE("mistakes of rounding are named") {
 }
 
 TEST_CASE("a sum of gates in f32 is at fault only after a huge gate") {
-  const auto diagnosis = [](InputKind kind) {
-    const Case c = generate({.tokens = 100, .kind = kind, .seed = seed()});
-    return checked({c, Suspect{"gate-sum-in-f32"}(c)}).diagnosis;
+  const Index chunk = GENERATE(64, 128);
+  const auto diagnosis = [&](InputKind kind) {
+    const Case c =
+        generate({.tokens = 131, .key_dim = 8, .value_dim = 8, .kind = kind, .seed = seed()});
+    return checked({c, Suspect{"gate-sum-in-f32", chunk}(c)}).diagnosis;
   };
   CHECK(diagnosis(InputKind::ordinary).empty());
   CHECK(diagnosis(InputKind::strong_decay).empty());

@@ -48,6 +48,16 @@ TEST_CASE("honest gradients pass, in every type and on every kind of input") {
   }
 }
 
+TEST_CASE("the gradient of a state that is all but erased passes") {
+  Random random(seed());
+  Recording r = with_gradients(
+      generate({.rule = Rule::deltanet, .tokens = 40, .key_dim = 1, .seed = seed()}), random);
+  backward(runtime::cpu({.threads = 1}), r.inputs.inputs(), r.inputs.states(),
+           {.final_state = r.incoming.final_state}, r.gradients.views());
+  r.incoming.out = {};
+  CHECK(checked(r).ok);
+}
+
 TEST_CASE("the one gradient that is wrong is named") {
   Random random(seed());
   const auto [type, size] =

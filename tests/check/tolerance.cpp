@@ -68,6 +68,21 @@ TEST_CASE("honest results pass at the smallest sizes, where terms cancel") {
   }
 }
 
+TEST_CASE("the rounding of a single token is not taken for a mistake") {
+  Random random(seed());
+  for (int round = 0; round < 200; ++round) {
+    const Case c = generate({.tokens = 1,
+                             .query_heads = 1,
+                             .key_heads = 1,
+                             .value_heads = 1,
+                             .initial_state = false,
+                             .l2norm = true,
+                             .dtype = DType::bf16,
+                             .seed = random.bits()});
+    expect_agreement({c, Suspect{.chunk = 0}(c)});
+  }
+}
+
 TEST_CASE("the tolerance follows the type and the conditioning") {
   const auto ordinary = [](DType type) { return tolerance_of({.dtype = type, .seed = seed()}); };
   CHECK(ordinary(DType::f64) < 1e-13);

@@ -57,6 +57,7 @@ class Judge {
  private:
   /// Errors from this share of the tolerance up are more than honest kernels usually make.
   static constexpr double kSuspicion = 0.4;
+  /// With fewer numbers or steps than this, a mistake may fit their rounding by chance.
   static constexpr Index kFewestToSuspect = 32;
 
   void judge_results() {
@@ -100,7 +101,8 @@ class Judge {
   void look_closer(Gaps& gaps) {
     const Arithmetic& a = evidence_.arithmetic;
     const Index count = evidence_.got.out.size() + evidence_.got.final_state.size();
-    if (size_of(a.type) > 2 || count < kFewestToSuspect) return;
+    const Index steps = std::ssize(expected_.out);
+    if (size_of(a.type) > 2 || min_of(count, steps) < kFewestToSuspect) return;
     Gaps strict = evidence_.against(expected_, {}, kSuspicion);
     const Demands demands{.share_left = strict.ok() ? 0.2 : 0.5, .rounding = false};
     if (strict.ok()) strict = evidence_.against(expected_, 2 * a.floor);

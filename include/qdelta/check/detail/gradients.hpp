@@ -133,6 +133,12 @@ class GradientJudge {
     if (field == &Gradients::q) return per_length(case_.q);
     if (field == &Gradients::k) return per_length(case_.k);
     if (field == &Gradients::x) return per_length(case_.x);
+    if (field == &Gradients::initial_state) {  // x dvᵀ, for each token that erases it
+      const Shape& s = evidence_.problem.shape;
+      const double key = typical_element(case_.k) * std::sqrt(static_cast<double>(s.key_dim));
+      return 2 * (case_.l2norm ? 1 : key) * typical_element(exact_.v) *
+             std::sqrt(static_cast<double>(s.value_dim));
+    }
     // Chunked kernels get dg as a running sum over up to 64 tokens.
     if (field == &Gradients::log_decay) return 4 * flow_;
     return field == &Gradients::beta || field == &Gradients::lambda ? flow_ : 0;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cmath>
+#include <random>
 #include <vector>
 
 #include "qdelta/check/detail/compare.hpp"
@@ -36,24 +37,29 @@ inline Mat honest_token_loop(Head head, Mat& state, const Arithmetic& a) {
   return out;
 }
 
-/// Gives α the error of a rounded running sum of g, clamped where exp underflows.
-inline void round_gate_sums(Mat& alpha, const Arithmetic& a) {
+inline constexpr Index kHonestChunk = 64;
+
+/// Gives α the error of a rounded running sum of g, clamped where exp underflows. A kernel's chunks
+/// may begin anywhere, so each token is taken to be the last of one.
+inline Head with_gate_noise(Head head, const Arithmetic& a) {
   const double lowest = a.type == DType::f64 ? -745 : -88;
-  for (Index key = 0; key < alpha.cols(); ++key) {
-    double sum = 0;
-    for (Index t = 0; t < alpha.rows(); ++t) {
-      const double exact = sum + std::fmax(std::log(alpha(t, key)), lowest);
-      sum = round_to_bits(exact, a.sum_bits);
-      alpha(t, key) *= std::exp(sum - exact);
+  Mat sums(head.length() + 1, 1);
+  for (Index key = 0; key < head.alpha.cols(); ++key) {
+    std::minstd_rand signs;
+    sums(0) = 0;
+    for (Index t = 0; t < head.length(); ++t) {
+      sums(t + 1) = sums(t) + std::fmax(std::log(head.alpha(t, key)), lowest);
+      const double sum = sums(t + 1) - sums(max_of(t + 1 - kHonestChunk, 0));
+      head.alpha(t, key) *= 1 + std::ldexp(signs() % 2 == 0 ? 0.7 * sum : -0.7 * sum, -a.sum_bits);
     }
   }
+  return head;
 }
 
 /// A chunk as tensor-core kernels take it: (I + A)⁻¹ is formed, and every factor is rounded.
 inline Mat honest_chunk(Head part, Mat& state, const Arithmetic& a) {
   const auto r = [&](const Mat& values) { return rounded(values, a.operand_bits); };
   for (Mat* vectors : {&part.q, &part.k, &part.v, &part.x}) *vectors = r(*vectors);
-  round_gate_sums(part.alpha, a);
   const reference::Chunk<double> c = reference::chunk_matrices(part);
   const Mat system = rounded(c.a, a.sum_bits);
   Mat inverse = Mat::Identity(part.length(), part.length());
@@ -80,7 +86,7 @@ class HeadNoise {
     Mat moved = initial;
     listen(honest_token_loop(head, moved, a), moved);
     moved = initial;
-    listen(reference::by_chunks(head, 64,
+    listen(reference::by_chunks(with_gate_noise(head, a), kHonestChunk,
                                 [&](const Head& part) { return honest_chunk(part, moved, a); }),
            moved);
     capped = limit(0, rows.size() - 1);
