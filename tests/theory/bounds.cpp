@@ -167,8 +167,8 @@ TEST_CASE("the state can diverge while every write is perfect") {
   fill(c.log_decay, std::log(0.81));
   const Trace over = trace_of(c);
   CHECK_FALSE(summarize(over).state_is_bounded());
-  const auto gain = [&](Index t) { return at(over.state_norm, t) - at(over.state_norm, t - 1); };
-  CHECK(gain(599) / gain(598) == Approx(0.81 * 1.25).epsilon(1e-6));
+  const auto gain = [&](Index t) { return at(over.state_norm, t) - at(over.state_norm, t - 2); };
+  CHECK(gain(599) / gain(597) == Approx(std::pow(0.81 * 1.25, 2)).epsilon(1e-6));
   fill(c.log_decay, std::log(0.79));
   const TraceSummary under = summarize(trace_of(c));
   CHECK(under.state_is_bounded());
