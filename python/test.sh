@@ -52,7 +52,8 @@ build_extension() {
 case $task in
   test)
     build_extension
-    "$python" -m pytest "$@"
+    # Calls in the tests are small, and idle threads that spin would starve the other processes.
+    OMP_WAIT_POLICY=${OMP_WAIT_POLICY:-passive} "$python" -m pytest "$@"
     ;;
   lint)
     "$python" -m ruff format --check .
