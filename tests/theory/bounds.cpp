@@ -38,7 +38,8 @@ Case planar(Index tokens, double beta, double lambda, double cosine = 1, double 
 TEST_CASE("the worked example") {
   Case c = planar(1, 0.5, 0.5);
   fill(c.v, 3);
-  c.initial_state = Tensor(view(std::array{1.0, 2.0}, {1, 1, 2, 1}));
+  const std::array start{1.0, 2.0};
+  c.initial_state = Tensor(view(start, {1, 1, 2, 1}));
   const Trace t = trace_of(c);
   CHECK(at(t.beta_a, 0) == 0.5);
   CHECK(at(t.error_before, 0) == 1);
@@ -214,7 +215,8 @@ TEST_CASE("the readouts' cosine and energies") {
   // 0.6).
   Case c = planar(2, 0, 0.5, 0.8, 0.6);
   c.v = Tensor({1, 2, 1, 2}, DType::f64);
-  c.initial_state = Tensor(view(std::array{3.0, 0.0, 0.0, 1.0}, {1, 1, 2, 2}));
+  const std::array start{3.0, 0.0, 0.0, 1.0};
+  c.initial_state = Tensor(view(start, {1, 1, 2, 2}));
   const Trace both = trace_of(c);
   CHECK(at(both.cosine, 0) == 0);
   CHECK(at(both.cosine, 1) == about(3.84 / std::sqrt(3.88 * 6.12)));
