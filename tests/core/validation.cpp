@@ -135,6 +135,11 @@ TEST_CASE_METHOD(Call, "Q-Delta refuses several queries for one state") {
   CHECK_THAT(result(), contains("q: expected at most v's 4 heads, because the rule qdelta"));
 }
 
+TEST_CASE("a state for double inputs is kept in double") {
+  CHECK(State(generate({.dtype = DType::f64}).inputs()).view().dtype == DType::f64);
+  CHECK(State(generate({.dtype = DType::bf16}).inputs()).view().dtype == DType::f32);
+}
+
 TEST_CASE_METHOD(Call, "a gate comes in one form") {
   in.raw.a = in.log_decay;
   CHECK(result() == "raw.a: expected none beside log_decay, got [1, 5, 4]");

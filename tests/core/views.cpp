@@ -59,7 +59,9 @@ TEST_CASE("views come from pointers, containers and Eigen objects") {
   CHECK(view(values.data(), {2, 3}).get(1, 0) == 3);
   CHECK(view(values.data() + 5, {2, 3}, {-1, -2}).get(1, 2) == 0);
   CHECK(view(std::span<const float>(values), {3, 2}).get(2, 0) == 4);
-  CHECK(view(std::array{7L, 8L}).dtype == DType::i64);
+  const std::array indices{7L, 8L};
+  CHECK(view(indices).dtype == DType::i64);
+  static_assert(detail::Fleeting<std::vector<int>> && detail::Fleeting<Eigen::MatrixXd>);
   CHECK_THROWS_WITH(view(values, {4, 2}), "shape: expected 6 elements, got [4, 2]");
 
   // Three tokens of two heads of size two, stored column by column.

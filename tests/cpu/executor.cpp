@@ -27,6 +27,12 @@ TEST_CASE("precision follows the widest tensor, unless it is set") {
   CHECK(error(DType::f32, Precision::f64) < error(DType::f32, Precision::automatic));
 }
 
+TEST_CASE("normalisation takes vectors whose squares overflow a float") {
+  Case c = generate({.l2norm = true, .seed = seed()});
+  for (float& value : c.k.elements<float>()) value *= 1e25F;
+  CHECK(relative_error(evaluate(runtime::cpu(), c, DType::f32).out, expected(c).out) < 2e-6);
+}
+
 TEST_CASE("chunks do not drift over 16,384 tokens of tiny decay") {
   Case c = generate({.rule = Rule::linear, .tokens = 16384, .key_dim = 8, .value_dim = 8});
   fill(c.log_decay, -1e-6);

@@ -72,6 +72,16 @@ TEST_CASE("a single head is shared among threads") {
   CHECK(detail::cpu::Plan(problem, 4).count() == 4);
 }
 
+TEST_CASE("a prompt among many decode steps is still shared among threads") {
+  Recipe recipe{
+      .lengths = std::vector<Index>(256, 1), .value_heads = 8, .key_dim = 32, .value_dim = 32};
+  recipe.lengths[100] = 512;
+  const Case c = generate(recipe);
+  const detail::cpu::Plan plan(detail::validate_inputs(c.inputs()), 2);
+  CHECK(plan.threads == 2);
+  CHECK(2 * plan.grain <= plan.per_sequence());
+}
+
 TEST_CASE("calls run side by side, each on its own executor") {
   const Case c = generate({.tokens = 200, .key_dim = 64, .value_dim = 64, .seed = seed()});
   const Results want = evaluate(runtime::cpu({.threads = 1}), c, DType::f32);

@@ -1,5 +1,6 @@
 // Gradients agree with the reference's, for backends that have a backward pass.
 #include <array>
+#include <cmath>
 
 #include "properties/cases.hpp"
 
@@ -105,6 +106,26 @@ TEST_CASE("the gradient of g keeps its precision when every decay is strong", "[
         Loss loss{trial};
         fill(loss.c.log_decay, -20);
         loss.check();
+      },
+      0.1);
+}
+
+TEST_CASE("so does that of one strong gate among mild ones", "[backward]") {
+  for_each_differentiable_trial(
+      [](Trial& trial) {
+        trial.recipe.rule = Rule::gdn;
+        trial.recipe.batch = 8;
+        trial.recipe.tokens = 20;
+        Loss loss{trial};
+        const Index t = trial.random.integer(0, 19);
+        fill(loss.c.log_decay.view().select(1, t), trial.random.pick({-20.0, -1e6, -HUGE_VAL}));
+        const Gradients want = expected_gradients(loss.c, {loss.d_out, loss.d_final});
+        const Gradients got = loss.gradients(trial.result_type());
+        const View exact = want.log_decay.view().select(1, t);
+        if (relative_error(exact, Tensor(exact.shape)) == 0) {
+          CHECK(relative_error(got.log_decay.view().select(1, t), exact) == 0);
+        }
+        trial.check_close(got.log_decay.view().select(1, t), exact, 5);
       },
       0.1);
 }

@@ -33,7 +33,8 @@ inline double relative_error(const View& got, const View& want) {
     norm += (w / unit) * (w / unit);
   });
   const double error = std::sqrt(difference / (norm > 0 ? norm : 1.0));
-  return std::isfinite(error) ? error : kInfinity;
+  if (!std::isfinite(error)) return kInfinity;
+  return error;
 }
 
 }  // namespace qdelta

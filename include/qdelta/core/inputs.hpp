@@ -65,7 +65,7 @@ struct Inputs {
   View q{};           ///< [B, T, Hq, K]; Hq divides Hv, or is a multiple of it
   View k{};           ///< [B, T, Hk, K]; Hk divides Hv
   View v{};           ///< [B, T, Hv, V]
-  View log_decay{};   ///< g = log α: [B, T, Hv], or [B, T, Hv, K] per key. −∞ is allowed
+  View log_decay{};   ///< g = log α: [B, T, Hv], or [B, T, Hv, K] per key; −∞ ≤ g ≤ 0
   View beta{};        ///< [B, T, Hv] or [B, T, 1]
   View lambda{};      ///< [B, T, Hv] or [B, T, 1]
   View x{};           ///< [B, T, Hk or Hv, K]: replaces the rule's x, and is never normalised
@@ -131,7 +131,7 @@ enum class Precision : std::uint8_t {
   f64,
 };
 
-/// How to compute. No option changes the result by more than rounding.
+/// How to compute. For g ≤ 0, no option changes the result by more than rounding.
 struct Options {
   Method method = Method::automatic;
   Index chunk = 0;  ///< tokens per chunk; 0 lets the executor pick

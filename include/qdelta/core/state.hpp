@@ -40,6 +40,10 @@ class State {
   explicit State(const Shape& shape, DType dtype = DType::f32, StateLayout layout = StateLayout::kv)
       : values_(state_shape(shape, layout), dtype), layout_(layout) {}
 
+  /// For these inputs: in f64 if v is, and else in f32.
+  explicit State(const Inputs& in, StateLayout layout = StateLayout::kv)
+      : State(in.shape(), in.v.dtype == DType::f64 ? DType::f64 : DType::f32, layout) {}
+
   [[nodiscard]] View view() const { return values_.view(); }
   [[nodiscard]] MutableView view() { return values_.view(); }
   [[nodiscard]] StateLayout layout() const { return layout_; }

@@ -35,7 +35,7 @@ inline void require_host(const char* name, const View& tensor) {
 
 }  // namespace detail
 
-/// Copies between host views of one shape, converting the type.
+/// Copies between host views of one shape that do not overlap, converting the type.
 inline void copy(const View& from, const MutableView& to) {
   if (from.shape != to.shape) throw Error("to", to_string(from.shape), to_string(to.shape));
   detail::require_host("from", from);

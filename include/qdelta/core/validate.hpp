@@ -274,15 +274,16 @@ inline void require_inputs_untouched(std::span<const Named> written, const Input
 inline Problem validate(const Inputs& in, const States& states, const MutableView& out,
                         const Options& options = {}, Device device = Device::cpu) {
   Problem problem = validate_inputs(in, states, options, device);
-  const Named written[] = {
-      {"out", out}, {"snapshots", states.snapshots}, {"final_state", states.final}};
-  admit(problem, std::span(written, 1), options, device);
-  require_shape(written[0], "[B, T, max(Hq, Hv), V]", problem.shape.output());
-  require_inputs_untouched(written, in, states);
-  const bool in_place = same_elements(states.initial, states.final);
-  for (const Named& target : std::span(written, in_place ? 2 : 3)) {
-    require_apart(target, {"initial_state", states.initial});
-  }
+  const Named output{"out", out};
+  const Named snapshots{"snapshots", states.snapshots};
+  const Named initial{"initial_state", states.initial};
+  const Named final{"final_state", states.final};
+  admit(problem, std::span(&output, 1), options, device);
+  require_shape(output, "[B, T, max(Hq, Hv), V]", problem.shape.output());
+  require_inputs_untouched(std::array{output, snapshots, final}, in, states);
+  require_apart(output, initial);
+  require_apart(snapshots, initial);
+  if (!same_elements(states.initial, states.final)) require_apart(final, initial);
   problem.out = out;
   return problem;
 }

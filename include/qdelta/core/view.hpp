@@ -167,17 +167,25 @@ concept Contiguous = !Matrix<T> && requires(T & range) {
   range.size();
 };
 
+/// A temporary that owns its elements: a view of it would dangle.
+template <class T>
+concept Fleeting = !std::is_lvalue_reference_v<T> &&
+                   ((Contiguous<T> && !std::ranges::enable_borrowed_range<std::remove_cv_t<T>>) ||
+                    std::is_same_v<std::remove_cv_t<T>, typename T::PlainObject>);
+
 }  // namespace detail
 
 /// A vector, array or span, as one axis.
 template <detail::Contiguous Range>
 auto view(Range&& range) {
+  static_assert(!detail::Fleeting<Range>, "a view of a temporary container would dangle");
   return view(range.data(), {static_cast<Index>(range.size())});
 }
 
 /// An Eigen matrix, map or block of either storage order, as [rows, columns].
 template <detail::Matrix Matrix>
 auto view(Matrix&& matrix) {
+  static_assert(!detail::Fleeting<Matrix>, "a view of a temporary matrix would dangle");
   return view(matrix.data(), {matrix.rows(), matrix.cols()},
               {matrix.rowStride(), matrix.colStride()});
 }
@@ -187,7 +195,7 @@ auto view(Matrix&& matrix) {
 template <class Storage>
 requires(detail::Contiguous<Storage> || detail::Matrix<Storage>) auto view(Storage&& storage,
                                                                            const Dims& shape) {
-  return view(storage).reshaped(shape);
+  return view(std::forward<Storage>(storage)).reshaped(shape);
 }
 
 }  // namespace qdelta

@@ -1,6 +1,7 @@
 // The backward pass over a sequence: replay it to find the states, then go through it in reverse.
 #pragma once
 
+#include "qdelta/cpu/backward_sums.hpp"
 #include "qdelta/cpu/backward_vectors.hpp"
 
 namespace qdelta::detail::cpu {
@@ -24,13 +25,21 @@ class BackwardKernel {
         keys_(problem_.shape.key_dim),
         width_(products_.width()),
         size_(chunk_size(problem_)),
-        chunks_(ceil_div(problem_.sequence(task.sequence).length(), size_)) {
+        chunks_(ceil_div(problem_.sequence(task.sequence).length(), size_)),
+        d_q_(by_chunk(wanted_.q, arena)),
+        d_k_(by_chunk(wanted_.k, arena)),
+        d_v_(by_chunk(wanted_.v, arena)),
+        d_x_(by_chunk(wanted_.x, arena)),
+        d_log_decay_(by_chunk(wanted_.log_decay, arena)),
+        d_beta_(by_chunk(wanted_.beta, arena)),
+        d_lambda_(by_chunk(wanted_.lambda, arena)),
+        d_initial_(problem_, task, arena, wanted_.initial_state.shape[1], 1, keys_, width_) {
     const Index affordable = kKeptStateBytes / (keys_ * width_ * Index{sizeof(Real)});
     const auto balanced = static_cast<Index>(__builtin_sqrt(static_cast<double>(chunks_)));
     segment_ = max_of(min_of(chunks_, max_of(affordable, balanced)), 1);
     segments_ = ceil_div(chunks_, segment_);
     g_ = arena.take_rows<Real>(keys_, width_);
-    sum_ = arena.take_rows<Real>(max_of(keys_, size_), max_of(max_of(keys_, width_), size_));
+    last_state_ = arena.take_rows<Real>(keys_, width_);
     errors_ = arena.take_rows<Real>(segment_ * size_, width_);
     states_ = arena.take_rows<Real>((segments_ + segment_) * keys_, width_);
   }
@@ -49,6 +58,18 @@ class BackwardKernel {
   }
 
  private:
+  /// A chunk of a [B, T, H, D] gradient is C rows, and of a [B, T, H] one a single row.
+  SharedGradient<S> by_chunk(const MutableView& gradient, Arena& arena) const {
+    const bool vectors = gradient.rank() == 4;
+    return {problem_,
+            task_,
+            arena,
+            gradient.shape[2],
+            chunks_,
+            vectors ? size_ : 1,
+            vectors ? gradient.shape[3] : size_};
+  }
+
   [[nodiscard]] Tokens tokens_of(Index chunk) const {
     const Index first = sequence_.begin + chunk * size_;
     return {sequence_.row, first, min_of(size_, sequence_.end - first)};
@@ -79,7 +100,7 @@ class BackwardKernel {
       for (Index chunk = first; end < chunks_ && chunk < end; ++chunk) replay(chunk);
       for (Index chunk = end - 1; chunk >= first; --chunk) reverse(chunk);
     }
-    deliver(g_, state_block(wanted_.initial_state, n, head_), reader_ == 0);
+    d_initial_.add(out_head_, 0, g_, state_block(wanted_.initial_state, n, head_));
   }
 
   void replay(Index chunk) {
@@ -87,7 +108,7 @@ class BackwardKernel {
     queue_prefetch(chunk + 1, false);
     chunk_.prepare(tokens, head_, reader_, false);
     Pack<S>::read(token_block(problem_.v, tokens, head_), errors_of(chunk), width_);
-    const Rows<Real> next = chunk + 1 < chunks_ ? state_before(chunk + 1) : sum_;
+    const Rows<Real> next = chunk + 1 < chunks_ ? state_before(chunk + 1) : last_state_;
     products_.replay(state_before(chunk), errors_of(chunk), next);
   }
 
@@ -103,14 +124,19 @@ class BackwardKernel {
     products_.reverse(state_before(chunk), errors_of(chunk), g_);
     vectors_.compute();
 
-    deliver_rows(vectors_.q, wanted_.q, tokens);
-    deliver_rows(vectors_.k, wanted_.k, tokens);
-    deliver_rows(vectors_.x, wanted_.x, tokens);
-    deliver_rows(products_.flow.alternate(0), wanted_.v, tokens);
-    deliver_rows({products_.d_beta, 0}, wanted_.beta, tokens);
-    deliver_rows({vectors_.lambda, 0}, wanted_.lambda, tokens);
-    deliver_rows(chunk_.per_key() ? vectors_.log_decay : Rows<Real>{vectors_.head_decay, 0},
-                 wanted_.log_decay, tokens);
+    const auto deliver = [&](const SharedGradient<S>& sum, Rows<Real> share,
+                             const MutableView& to) {
+      sum.add(out_head_, chunk, share, own_block(to, tokens));
+    };
+    deliver(d_q_, vectors_.q, wanted_.q);
+    deliver(d_k_, vectors_.k, wanted_.k);
+    deliver(d_x_, vectors_.x, wanted_.x);
+    deliver(d_v_, products_.flow.alternate(0), wanted_.v);
+    deliver(d_beta_, {products_.d_beta, 0}, wanted_.beta);
+    deliver(d_lambda_, {vectors_.lambda, 0}, wanted_.lambda);
+    deliver(d_log_decay_,
+            chunk_.per_key() ? vectors_.log_decay : Rows<Real>{vectors_.head_decay, 0},
+            wanted_.log_decay);
   }
 
   /// The head of a [B, T, H, …] tensor that serves the current output head.
@@ -126,22 +152,6 @@ class BackwardKernel {
                               : gate_block(tensor, tokens, own_head(tensor));
   }
 
-  void deliver_rows(Rows<Real> gradient, const MutableView& to, Tokens tokens) const {
-    if (!to) return;
-    const Index first_sharer =
-        problem_.sharing_head(own_head(to), 0, problem_.shape.output_heads(), to.shape[2]);
-    deliver(gradient, own_block(to, tokens), out_head_ == first_sharer);
-  }
-
-  /// The first head that shares an input writes its gradient, and the others add to it.
-  void deliver(Rows<Real> gradient, const MutableBlock& to, bool first) const {
-    if (first || !to) return Pack<S>::write(gradient, to);
-    const Index width = round_up(to.columns, S::kLanes);
-    Pack<S>::read(to.read_only(), sum_, width);
-    for (Index row = 0; row < to.rows; ++row) S::add(sum_[row], 1, gradient[row], width);
-    Pack<S>::write(sum_, to);
-  }
-
   void queue_prefetch(Index chunk, bool reversing) {
     ahead_.clear();
     if (chunk < 0 || chunk >= chunks_) return;
@@ -152,8 +162,8 @@ class BackwardKernel {
     ahead_.add(own_block(reversing ? given_.out : problem_.v, tokens));
     if (chunk_.per_key()) ahead_.add(own_block(problem_.log_decay.values, tokens));
     if (reversing) {
-      ahead_.add(own_block(wanted_.q, tokens));
-      ahead_.add(own_block(wanted_.k, tokens));
+      if (d_q_.is_last(out_head_)) ahead_.add(own_block(wanted_.q, tokens));
+      if (d_k_.is_last(out_head_)) ahead_.add(own_block(wanted_.k, tokens));
       ahead_.add(own_block(wanted_.v, tokens));
     }
     ahead_.add(errors_of(chunk), size_);
@@ -173,10 +183,11 @@ class BackwardKernel {
   Index width_;
   Index size_;
   Index chunks_;
+  SharedGradient<S> d_q_, d_k_, d_v_, d_x_, d_log_decay_, d_beta_, d_lambda_, d_initial_;
   Index segment_ = 1;  ///< chunks in each
   Index segments_ = 0;
   Rows<Real> g_;
-  Rows<Real> sum_;
+  Rows<Real> last_state_;
   Rows<Real> errors_;
   Rows<Real> states_;
 

@@ -39,70 +39,54 @@ class VectorGradients {
     for (Index i = 0; !c.per_key() && i < c.count; ++i) {
       Pack<S>::fill(alpha_.from(i), 1, width_, i == 0 ? c.since_start[0] : c.ratios[i][i - 1]);
     }
-    for (Index d = 0; d < width_; d += S::kLanes) {
-      between_tokens(d);
-      through_states(d);
-    }
+    for (Index d = 0; d < width_; d += S::kLanes) through_decays(d);
     for (Index i = 0; i < c.count; ++i) finish_token(i);
   }
 
  private:
-  /// Through x_iᵀ D_ij k_j and q_iᵀ D_ij k_j for j < i, and through Γ_i x_i and Γ_i q_i.
-  void between_tokens(Index d) const {
-    const Rows<Real> pairs = chunk_.pairs.from(0, d);
-    const Rows<Real> keys = chunk_.keys.from(0, d);
+  /// From the last token to the first. By token i's turn, d_keys[j] holds just what k_j gets
+  /// through decays that span token i. So dg_i sums only terms that have α_i in them, and keeps its
+  /// relative precision however strong that gate is.
+  void through_decays(Index d) const {
+    const Chunk<S>& c = chunk_;
+    const Rows<Real> keys = c.keys.from(0, d);
     const Rows<Real> alpha = alpha_.from(0, d);
     const Rows<Real> d_keys = k.from(0, d);
-    for (Index i = 0; i < chunk_.count; ++i) {
-      const Vec minus_x = -S::load(pairs[2 * i]);
-      const Vec query = S::load(pairs[2 * i + 1]);
+    Vec until_end(Real(1));
+    for (Index j = c.count - 1; j >= 0; --j) {  // through D_Cj k_j
+      S::store(d_keys[j], until_end * S::load(products_.d_leaving[j] + d));
+      until_end *= S::load(alpha[j]);
+    }
+
+    Vec from_state = S::load(c.whole_decay + d) * S::load(products_.d_whole_decay + d);
+    for (Index i = c.count - 1; i >= 0; --i) {
+      const Vec minus_x = -S::load(c.pairs[2 * i] + d);
+      const Vec query = S::load(c.pairs[2 * i + 1] + d);
       const Real* d_erasing = products_.d_mixing[2 * i];
       const Real* d_reading = products_.d_mixing[2 * i + 1];
+      S::store(d_keys[i], S::fma(Vec(d_reading[i]), query, S::load(d_keys[i])));
+      Vec d_query = Vec(d_reading[i]) * S::load(keys[i]);
       Vec d_minus_x = S::zero();
-      Vec d_query = S::zero();
-      Vec decay = S::load(alpha[i]);  // D_ij, and in the end Γ_i
-      for (Index j = i - 1; j >= 0; --j) {
-        const Vec erasing(d_erasing[j]);
-        const Vec reading(d_reading[j]);
-        const Vec key = decay * S::load(keys[j]);
+      Vec from_tokens = S::zero();
+      Vec decay = S::load(alpha[i]);        // D_ij, and in the end Γ_i
+      for (Index j = i - 1; j >= 0; --j) {  // through x_iᵀ D_ij k_j and q_iᵀ D_ij k_j
+        const Vec erasing = decay * Vec(d_erasing[j]);
+        const Vec reading = decay * Vec(d_reading[j]);
+        const Vec key = S::load(keys[j]);
+        const Vec d_key = S::fma(erasing, minus_x, S::fma(reading, query, S::load(d_keys[j])));
+        S::store(d_keys[j], d_key);
         d_minus_x = S::fma(erasing, key, d_minus_x);
         d_query = S::fma(reading, key, d_query);
-        const Vec pull = S::fma(erasing, minus_x, reading * query);
-        S::store(d_keys[j], S::fma(decay, pull, S::load(d_keys[j])));
+        from_tokens = S::fma(key, d_key, from_tokens);
         decay *= S::load(alpha[j]);
       }
-      S::store(x[i] + d, -S::fma(decay, S::load(products_.d_entering[2 * i] + d), d_minus_x));
-      S::store(q[i] + d, S::fma(decay, S::load(products_.d_entering[2 * i + 1] + d), d_query));
-      S::store(d_keys[i], S::zero());
-    }
-  }
-
-  /// Through D_Cj k_j and Γ_C, and to g: g_t is in every decay that spans token t. Terms with no
-  /// decay in them stay out of its sums, where they would cancel and leave their rounding behind.
-  void through_states(Index d) const {
-    const Chunk<S>& c = chunk_;
-    Vec later = S::load(c.whole_decay + d) * S::load(products_.d_whole_decay + d);
-    Vec until_end(Real(1));
-    for (Index i = c.count - 1; i >= 0; --i) {
-      const Vec key = S::load(c.keys[i] + d);
-      const Vec query = S::load(c.pairs[2 * i + 1] + d);
-      const Vec d_key = S::load(k[i] + d);
-      const Vec d_query = S::load(q[i] + d);
-      later += S::fma(S::load(c.pairs[2 * i] + d), S::load(x[i] + d),
-                      S::fma(query, d_query, -(key * d_key)));
-      S::store(log_decay[i] + d, later);
-
-      const Vec leaving = until_end * S::load(products_.d_leaving[i] + d);
-      const Vec diagonal(products_.d_mixing[2 * i + 1][i]);
-      S::store(products_.d_leaving[i] + d, key * leaving);
-      S::store(k[i] + d, S::fma(diagonal, query, d_key + leaving));
-      S::store(q[i] + d, S::fma(diagonal, key, d_query));
-      until_end *= S::load(alpha_[i] + d);
-    }
-    Vec earlier = S::zero();
-    for (Index i = 1; i < c.count; ++i) {
-      earlier += S::load(products_.d_leaving[i - 1] + d);
-      S::store(log_decay[i] + d, S::load(log_decay[i] + d) + earlier);
+      // Through Γ_i x_i and Γ_i q_i.
+      const Vec erased = decay * S::load(products_.d_entering[2 * i] + d);
+      const Vec read = decay * S::load(products_.d_entering[2 * i + 1] + d);
+      from_state = S::fma(minus_x, erased, S::fma(query, read, from_state));
+      S::store(x[i] + d, -(d_minus_x + erased));
+      S::store(q[i] + d, d_query + read);
+      S::store(log_decay[i] + d, from_state + from_tokens);
     }
   }
 

@@ -112,7 +112,7 @@ class Chunk {
       operands_.read_normalised(problem_.k, tokens, now.key_head, keys, key_factors);
       Pack<S>::transpose(keys, count, problem_.shape.key_dim, keys_t);
     }
-    if (new_x && problem_.x) {
+    if (new_x && problem_.x) {  // over k, which has been kept in keys_t
       operands_.read_plain(problem_.x, tokens, now.x_head, pairs.alternate(0));
     }
     if (new_queries) {

@@ -17,7 +17,7 @@ struct CpuOptions {
 
 inline namespace QDELTA_THREADING {
 
-/// Owns its scratch memory, so use one executor for each calling thread.
+/// Use it as `Cpu`. It owns its scratch memory, so use one executor for each calling thread.
 template <class Kernels>
 class BasicCpu {
  public:
@@ -51,7 +51,8 @@ class BasicCpu {
     };
     const Index bytes =
         detail::max_of(bytes_for(plan.longest_sequence), bytes_for(plan.shortest_sequence));
-    scheduler_.run(plan.count(), plan.threads, bytes, [&](Index index, std::byte* scratch) {
+    const detail::cpu::Load load{plan.count(), plan.grain, plan.threads, bytes};
+    scheduler_.run(load, [&](Index index, std::byte* scratch) {
       const detail::cpu::Task task = plan.task(index);
       const detail::Sequence sequence = problem.sequence(task.sequence);
       if (sequence.slot >= 0) {
@@ -63,10 +64,10 @@ class BasicCpu {
   }
 
   /// Always chunked: `Method::recurrent` means chunks of one token.
-  void run(const detail::BackwardProblem& given) {
-    detail::cpu::GradientStaging staging(given);
-    const detail::BackwardProblem& problem = staging.problem();
+  void run(detail::BackwardProblem problem) {
     const Shape& shape = problem.forward.shape;
+    const detail::cpu::StagedGate beta(problem.wanted.beta, shape);
+    const detail::cpu::StagedGate lambda(problem.wanted.lambda, shape);
     const Index groups = std::gcd(shape.query_heads, shape.key_heads);
     Index bytes = 0;
     for (Index n = 0; n < shape.sequences; ++n) {
@@ -74,10 +75,11 @@ class BasicCpu {
     }
     const Index count = shape.sequences * groups;
     const int team = detail::cpu::useful_threads(shape, shape.batch * shape.tokens, threads());
-    scheduler_.run(count, team, bytes, [&](Index index, std::byte* scratch) {
+    scheduler_.run({count, 1, team, bytes}, [&](Index index, std::byte* scratch) {
       kernels_.backward(problem, {index / groups, index % groups, groups}, scratch);
     });
-    staging.finish();
+    beta.finish();
+    lambda.finish();
   }
 
  private:

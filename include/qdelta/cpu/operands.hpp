@@ -24,8 +24,7 @@ class Operands {
     read_plain(tensor, tokens, head, to);
     if (!problem_.l2norm) return;
     for (Index t = 0; t < tokens.count; ++t) {
-      const Real squares = S::dot(to[t], to[t], key_width_) + Real(kL2Epsilon);
-      const Real factor = Real(1 / __builtin_sqrt(double{squares}));
+      const auto factor = Real(1 / __builtin_sqrt(squared_norm(to[t]) + kL2Epsilon));
       S::scale(to[t], factor, to[t], key_width_);
       if (factors != nullptr) factors[t] = factor;
     }
@@ -77,6 +76,14 @@ class Operands {
   }
 
  private:
+  [[nodiscard]] double squared_norm(const Real* row) const {
+    double total = S::dot(row, row, key_width_);
+    if (total < __builtin_inf()) return total;
+    total = 0;  // the squares overflow a float, though the norm may not
+    for (Index d = 0; d < key_width_; ++d) total += double{row[d]} * double{row[d]};
+    return total;
+  }
+
   static Vec softplus(Vec a) {
     return xsimd::select(a < S::zero(), S::zero(), a) + xsimd::log1p(S::exp(-xsimd::abs(a)));
   }

@@ -21,20 +21,26 @@ class Plan {
   Index longest_sequence = 0;
   Index shortest_sequence = 0;
   int threads = 1;
+  Index grain = 1;
 
   Plan(const Problem& problem, int available_threads) : shape_(problem.shape) {
     Index longest = 0;
     Index shortest = shape_.tokens + 1;
-    for (Index n = 0; n < (problem.cu_seqlens ? shape_.sequences : 1); ++n) {
-      const Index length = problem.sequence(n).length();
-      if (length > longest) longest_sequence = n;
-      if (length < shortest) shortest_sequence = n;
-      longest = max_of(longest, length);
-      shortest = min_of(shortest, length);
+    Index tokens = 0;
+    for (Index n = 0; n < shape_.sequences; ++n) {
+      const Sequence sequence = problem.sequence(n);
+      if (sequence.slot < 0) continue;
+      if (sequence.length() >= longest) longest_sequence = n;
+      if (sequence.length() < shortest) shortest_sequence = n;
+      longest = max_of(longest, sequence.length());
+      shortest = min_of(shortest, sequence.length());
+      tokens += max_of(sequence.length(), 1);
     }
-    const Index tokens = shape_.batch * shape_.tokens;
-    threads = useful_threads(shape_, max_of(tokens, shape_.sequences), available_threads);
+    threads = useful_threads(shape_, tokens, available_threads);
+    const Index like_longest = max_of(tokens, 1) / max_of(longest, 1);
     choose_cut(problem, double(max_of(tokens, 1)) / double(max_of(longest, 1)));
+    // By work, not by count: a prompt's tasks must not go to one thread for having many neighbours.
+    grain = max_of(like_longest * per_sequence() / (threads * kTurnsPerThread), 1);
   }
 
   [[nodiscard]] Index count() const { return shape_.sequences * per_sequence(); }

@@ -20,6 +20,14 @@
 #endif
 
 namespace qdelta::detail::cpu {
+
+struct Load {
+  Index tasks;
+  Index grain;  ///< neighbouring tasks that a free thread takes at once
+  int threads;
+  Index scratch_bytes;  ///< for each thread
+};
+
 inline namespace QDELTA_THREADING {
 
 class Scheduler {
@@ -37,18 +45,17 @@ class Scheduler {
     return static_cast<Index>(scratch_.size() * sizeof(CacheLine));
   }
 
-  /// Calls `work(task, scratch)` for each task below `count`, with `bytes` of scratch to itself.
+  /// Calls `work(task, scratch)` for each task.
   /// Memory is allocated first, so a failure to get it leaves everything as it was.
   template <class Work>
-  void run(Index count, int threads, Index bytes, Work work) {
-    if (count == 0) return;
-    threads = static_cast<int>(min_of(threads, count));
-    const Index lines = max_of(ceil_div(bytes, sizeof(CacheLine)), 1);
+  void run(const Load& load, Work work) {
+    const Index count = load.tasks;
+    const Index grain = load.grain;
+    const auto threads = static_cast<int>(min_of(load.threads, count));
+    const Index lines = max_of(ceil_div(load.scratch_bytes, sizeof(CacheLine)), 1);
     if (const auto needed = static_cast<std::size_t>(lines * threads); needed > scratch_.size()) {
       scratch_ = std::vector<CacheLine>(needed);
     }
-    // Threads take runs of neighbouring tasks, which suits prefetching, as they become free.
-    const Index grain = max_of(count / (Index{threads} * kTurnsPerThread), 1);
     std::atomic<Index> next{0};
     const auto serve = [&](Index thread) {
       const KernelFloatMode mode;
@@ -68,7 +75,6 @@ class Scheduler {
   }
 
  private:
-  static constexpr Index kTurnsPerThread = 32;
   /// Enough for a decode step on the usual heads, so that even the first one allocates nothing.
   static constexpr std::size_t kInitialLines = 2048;
 

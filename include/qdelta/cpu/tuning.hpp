@@ -22,6 +22,9 @@ inline constexpr Index kSharedWorkInColumns = 16;
 /// State elements times tokens that make another thread worth waking.
 inline constexpr double kWorkPerThread = 4e5;
 
+/// Equal tasks go out in runs, which suits prefetching, and in this many for each thread.
+inline constexpr Index kTurnsPerThread = 32;
+
 /// A backward pass keeps this many bytes of states per thread before it starts to recompute them.
 inline constexpr Index kKeptStateBytes = Index{16} << 20;
 

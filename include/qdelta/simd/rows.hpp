@@ -51,9 +51,6 @@ struct BasicBlock {
   [[nodiscard]] QDELTA_INLINE BasicBlock transposed() const {
     return {data, dtype, columns, rows, column_stride, row_stride};
   }
-  [[nodiscard]] QDELTA_INLINE BasicBlock<const void> read_only() const {
-    return {data, dtype, rows, columns, row_stride, column_stride};
-  }
 };
 
 using Block = BasicBlock<const void>;

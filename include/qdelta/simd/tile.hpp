@@ -100,9 +100,9 @@ template <int kFull, class Visit>
 QDELTA_INLINE void for_each_tile(Index count, Visit&& visit) {
   constexpr int kMiddle = kFull > 4 ? 4 : 2;
   // 6 + 1 + 1 rows would be slower than 4 + 4.
-  constexpr int kAvoid = kFull == 2 * kMiddle ? 0 : 2 * kMiddle;
+  const auto awkward = [](Index left) { return left == 2 * kMiddle && left % kFull != 0; };
   Index first = 0;
-  for (; count - first >= kFull && count - first != kAvoid; first += kFull) {
+  for (; count - first >= kFull && !awkward(count - first); first += kFull) {
     visit(first, Constant<kFull>{});
   }
   for (; count - first >= kMiddle; first += kMiddle) visit(first, Constant<kMiddle>{});
