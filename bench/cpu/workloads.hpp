@@ -34,9 +34,7 @@ class Prepared {
       return;
     }
     forward(executor, inputs_, case_.states(results_.final_state), results_.out, options_);
-    if constexpr (requires(detail::BackwardProblem problem) { executor.run(problem); }) {
-      backward(executor, inputs_, case_.states(), {grad_out_}, gradients_.views(), options_);
-    }
+    backward(executor, inputs_, case_.states(), {grad_out_}, gradients_.views(), options_);
   }
 
   /// 6·K·V for each token and value head, and twice that again for a backward pass.

@@ -12,7 +12,8 @@ function(qdelta_add_fuzzer name fuzzed library)
   target_include_directories(fuzz_${name} PRIVATE ..)
   target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
   add_test(NAME fuzz_${name}
-    COMMAND fuzz_${name} -max_total_time=10 -seed=1 -timeout=10 -malloc_limit_mb=256)
+    COMMAND fuzz_${name} -max_total_time=10 -seed=1 -len_control=0 -max_len=1024 -timeout=10
+      -malloc_limit_mb=256)
 endfunction()
 
 qdelta_add_fuzzer(casefile qdelta_casefile qdelta_casefile)
