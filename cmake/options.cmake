@@ -35,5 +35,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 if(QDELTA_SANITIZE)
   add_compile_options(
     "$<$<COMPILE_LANGUAGE:C,CXX>:-fsanitize=${QDELTA_SANITIZE};-fno-sanitize-recover=all>")
+  set(ignored ${CMAKE_CURRENT_LIST_DIR}/sanitizer-ignore.txt)
+  add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,Clang>:-fsanitize-ignorelist=${ignored}>)
   add_link_options(-fsanitize=${QDELTA_SANITIZE})
 endif()
