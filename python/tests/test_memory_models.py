@@ -151,3 +151,28 @@ def test_carriers_are_what_swapping_the_real_caches_gives(name):
     source = memory.Source(recipient, donor, memory.Question(question, 10), 30)
     found = [estimate.mean for estimate in memory.Study(model).carriers([source])]
     assert found == pytest.approx([state, kv, both, state / both, kv / both], rel=2e-3, abs=1e-4)
+
+
+class Hybrid(torch.nn.Module):
+    """A recurrent layer beside one of torch's attention layers, so that their effects add."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = torch.nn.Embedding(16, 16)
+        self.recurrent, self.attention = QDelta(16, 2), torch.nn.MultiheadAttention(16, 2)
+
+    def forward(self, ids):
+        inputs = self.embedding(ids)
+        turned, later = inputs.transpose(0, 1), torch.ones(ids.shape[1], ids.shape[1]).triu(1) > 0
+        attended, _ = self.attention(turned, turned, turned, attn_mask=later)
+        return self.recurrent(inputs) + attended.transpose(0, 1)
+
+
+@torch.no_grad()
+def test_carriers_serve_a_hybrid_of_plain_modules():
+    model, ids = Hybrid().double().eval(), torch.tensor([[1, 2, 3, 4], [1, 5, 3, 4]])
+    own, given = model.recurrent(model.embedding(ids))[:, -1]
+    source = memory.Source(ids[0, :3], ids[1, :3], memory.Question([4], 2), 5)
+    found = memory.Study(model).carriers([source])
+    assert found.recurrent.mean == pytest.approx(float((given - own)[5] - (given - own)[2]))
+    assert found.recurrent_share.mean + found.kv_share.mean == pytest.approx(1)

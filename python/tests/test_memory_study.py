@@ -183,6 +183,7 @@ def test_the_experiment_runs_from_training_to_report(tmp_path, monkeypatch, caps
     printed = capsys.readouterr().out
     assert printed.strip() == (tmp_path / "report.md").read_text("utf-8").strip()
     assert printed.count("| GLA |") == 7
+    assert "need more steps:** gla with seed 0" in printed
     paths = sorted((tmp_path / "results").glob("qdelta-*.json"))
     recalls = [json.loads(path.read_text())["recall"]["48"] for path in paths]
     assert f"| {50 * sum(recalls):.1f} ± " in printed

@@ -57,7 +57,7 @@ def _judge(row: Row, logits: Values) -> tuple[bool, bool, float]:
     largest = max(answer, donated, *(choices or ()))
     if largest >= len(logits):
         raise bad("sources", f"answers and choices below {len(logits)}", largest)
-    winner = logits.argmax() if choices is None else choices[logits[list(choices)].argmax()]
+    winner = logits.argmax() if choices is None else max(choices, key=logits.item)
     return bool(winner == answer), bool(winner == donated), logits[donated] - logits[answer]
 
 

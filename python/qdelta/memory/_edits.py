@@ -143,7 +143,7 @@ class TurnKey(_WriteEdit):
         begin, end = self._writes(site)
         if begin == end:
             return
-        if np.ndim(self.toward) == 0:
+        if doubles(self.toward).ndim == 0:
             toward = site.native.keys()[index("toward", self.toward, site.native.length())]
         else:
             toward = doubles(self.toward)

@@ -100,9 +100,9 @@ def head_scores(screen: Screen, *, ax: Axes | None = None) -> Axes:
     ax.set_yticks(range(len(layers)), map(str, layers))
     small = max(grid.shape) <= 8
     for layer, head in screen.ranked()[: None if small else 1]:
-        score = screen.scores[layer, head].mean
-        colour = "white" if abs(score) > 0.6 * limit else "black"
-        mark = f"{score:.1f}" if small else "★"
+        mean = screen.scores[layer, head].mean
+        colour = "white" if abs(mean) > 0.6 * limit else "black"
+        mark = f"{mean:z.2f}" if small else "★"
         ax.text(head, layers.index(layer), mark, color=colour, ha="center", va="center")
     return ax
 

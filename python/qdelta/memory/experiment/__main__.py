@@ -12,9 +12,9 @@ from qdelta.memory.experiment._runs import Job, complete
 
 # The full setting, the quick one, and the meaning.
 SETTINGS = {
-    "steps": (6000, 1000, "training steps"),
+    "steps": (6000, 400, "training steps"),
     "seeds": (5, 3, "models of each variant"),
-    "sources": (512, 128, "prompts for each measurement"),
+    "sources": (512, 64, "prompts for each measurement"),
 }
 
 

@@ -51,7 +51,8 @@ def draw_head(model: RecallModel, result: _measure.Result, path: Path) -> None:
     values = [at for at, token in enumerate(tokens) if token < _task.VALUES]
 
     figure = Figure((13, 4.2), layout="constrained")
-    left, middle, right = figure.subplots(1, 3, width_ratios=[0.55, 1, 1])
+    spacing = {"wspace": 0.08}
+    left, middle, right = figure.subplots(1, 3, width_ratios=[0.55, 1, 1], gridspec_kw=spacing)
     plots.head_scores(screen, ax=left).set_title("Donor writes, by head")
     plots.access_map(head, labels=labels, ax=middle).set_title(f"Layer {layer}, head {number}")
     plots.retention(head, values, labels=labels, ax=right).set_title("Its writes at the values")

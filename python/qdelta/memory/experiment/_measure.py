@@ -25,7 +25,7 @@ def _rng(*purpose: int) -> np.random.Generator:
 
 def _recall(model: RecallModel, load: int, count: int) -> float:
     tokens, answers = _task.batch(_rng(0, load), count, load, LENGTH)
-    given = torch.cat([model(part)[:, -load:].argmax(-1) for part in tokens.split(32)])
+    given = torch.cat([model(part)[:, -load:].argmax(-1) for part in torch.split(tokens, 32)])
     return float((given == answers).double().mean())
 
 

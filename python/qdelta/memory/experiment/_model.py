@@ -30,11 +30,24 @@ def parameter_count(module: Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
+@torch.no_grad()
+def _start_near_recall(mixer: QDelta) -> None:
+    """Keys start as the queries of the token before. From a random start, models stay at chance
+    for a time that depends on the seed, and a short run would measure that luck."""
+    query, key, _ = mixer.qkv_proj.weight.chunk(3)
+    key.copy_(query)
+    query_taps, key_taps, value_taps = mixer.conv_weight.mul_(0.25).chunk(3)
+    query_taps[:, -1] += 1
+    key_taps[:, -2] += 1
+    value_taps[:, -1] += 1
+
+
 def _mixer(variant: str) -> QDelta:
     mixer = QDelta(WIDTH, HEADS, HEAD_DIM, expand_v=1, **VARIANTS[variant][1])
     if mixer.decay != "none":
         # The layer's own start suits many heads. Of two, both may forget within a few tokens.
         torch.nn.init.constant_(mixer.A_log, -2)
+    _start_near_recall(mixer)
     return mixer
 
 
@@ -56,8 +69,8 @@ class Block(Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         hidden = hidden + self.mixer(_normed(hidden))
-        update: Tensor = self.down(functional.silu(self.up(_normed(hidden))))
-        return hidden + update
+        out: Tensor = hidden + self.down(functional.silu(self.up(_normed(hidden))))
+        return out
 
 
 class RecallModel(Module):

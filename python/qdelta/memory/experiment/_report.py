@@ -101,6 +101,17 @@ def _load_and_distance(results: Results) -> str:
     return _by_variant("Load against distance (%)", [*header, "difference"], results, cells)
 
 
+def _warnings(results: Results) -> list[str]:
+    failed = [
+        f"{variant} with seed {seed}"
+        for variant, runs in results.items()
+        for seed, run in enumerate(runs)
+        if run["recall"][str(LOADS[0])] < 0.8
+    ]
+    warning = f"**Recall of {LOADS[0]} facts is under 80%, so these need more steps:**"
+    return [f"{warning} {', '.join(failed)}.\n"] if failed else []
+
+
 def report(results: Results) -> str:
     loads = ["parameters", *(f"{load} facts" for load in LOADS)]
     theory = ["βa", "drift", "cosine", "0 < βa < 2 (%)", "growth > 1 (%)", "max growth", "max ‖S‖"]
@@ -109,6 +120,7 @@ def report(results: Results) -> str:
     reads = ["donor state", "donor output", "donor state, clean output", "random edit"]
     shifts = [(name, "margin_shift") for name in reads] + [("neutral state", "recall")]
     tables = [
+        *_warnings(results),
         _by_variant("Recall (%)", loads, results, _recall),
         *([_differences(results)] if "qdelta" in results and len(results) > 1 else []),
         _by_variant("The theory's quantities", theory, results, _theory),
