@@ -69,14 +69,14 @@ def main() -> int:
     parser.add_argument("build", type=Path)
     parser.add_argument("folders", nargs="*", help="only these, such as src/cli or tests")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     build = options.build.resolve()
     (build / "tidy").mkdir(exist_ok=True)
     with ThreadPoolExecutor(options.jobs) as pool:
         runs = [
             pool.submit(lint, build / "tidy" / f"{index}{group.suffix}", group, sources)
             for index, (group, sources) in enumerate(group_sources(build).items())
-            if group.folder.startswith(tuple(options.folders) or "")
+            if any(Path(group.folder).is_relative_to(folder) for folder in options.folders or [""])
         ]
     return 0 if runs and all(run.result() for run in runs) else 1
 
