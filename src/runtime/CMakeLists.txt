@@ -5,7 +5,7 @@ else()
   set(instruction_sets sse2 avx2 avx512)
   set(flags_sse2 -mno-sse3)
   set(flags_avx2 -mavx2 -mfma -mf16c -mno-avx512f)
-  set(flags_avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(flags_avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512cd -mavx512bw -mavx512dq -mavx512vl)
 endif()
 
 add_library(qdelta_runtime STATIC runtime.cpp)

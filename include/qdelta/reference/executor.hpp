@@ -46,16 +46,8 @@ struct Reference {
   // A template, so that only code that calls it pays for compiling Eigen.
   template <class Real = double>
   void run(const detail::Problem& problem) const {
-    for (Index n = 0; n < problem.shape.sequences; ++n) {
-      const detail::Sequence sequence = problem.sequence(n);
-      if (sequence.slot < 0) {
-        fill(problem.out.select(0, sequence.row).slice(0, sequence.begin, sequence.end), 0.0);
-        continue;
-      }
-      for (Index head = 0; head < problem.shape.value_heads; ++head) {
-        detail::reference_head<Real>(problem, n, head);
-      }
-    }
+    detail::for_each_head(
+        problem, [&](Index n, Index head) { detail::reference_head<Real>(problem, n, head); });
   }
 
   template <class Real = double>

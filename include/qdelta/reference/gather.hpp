@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "qdelta/core/problem.hpp"
+#include "qdelta/core/tensor.hpp"
 #include "qdelta/reference/recurrence.hpp"
 
 namespace qdelta::detail {
@@ -85,6 +86,19 @@ reference::Matrix<Real> gather_state(const Problem& problem, const View& states,
                                      Index head) {
   if (!states) return reference::Matrix<Real>::Zero(problem.shape.key_dim, problem.shape.value_dim);
   return to_matrix<Real>(states.select(0, slot).select(0, head));
+}
+
+/// Calls `visit(n, head)` for each value head of each sequence n. Padding gets a zero output.
+template <class Visit>
+void for_each_head(const Problem& problem, const Visit& visit) {
+  for (Index n = 0; n < problem.shape.sequences; ++n) {
+    const Sequence sequence = problem.sequence(n);
+    if (sequence.slot < 0) {
+      fill(problem.out.select(0, sequence.row).slice(0, sequence.begin, sequence.end), 0.0);
+      continue;
+    }
+    for (Index head = 0; head < problem.shape.value_heads; ++head) visit(n, head);
+  }
 }
 
 }  // namespace qdelta::detail

@@ -49,16 +49,8 @@ struct TransposedGram {
       throw Error("method", "auto or chunked, because K Xᵀ is a chunk formula", "recurrent");
     }
     detail::require_absent({"snapshots", problem.snapshots}, "K Xᵀ has no state inside a chunk");
-    for (Index n = 0; n < problem.shape.sequences; ++n) {
-      const detail::Sequence sequence = problem.sequence(n);
-      if (sequence.slot < 0) {
-        fill(problem.out.select(0, sequence.row).slice(0, sequence.begin, sequence.end), 0.0);
-        continue;
-      }
-      for (Index head = 0; head < problem.shape.value_heads; ++head) {
-        run_head<Real>(problem, sequence, head);
-      }
-    }
+    detail::for_each_head(
+        problem, [&](Index n, Index head) { run_head<Real>(problem, problem.sequence(n), head); });
   }
 
  private:
