@@ -2,6 +2,10 @@ if(NOT QDELTA_CUDA)
   return()
 endif()
 
+if(QDELTA_ONLY AND NOT "properties" IN_LIST QDELTA_ONLY)
+  add_subdirectory(../properties properties EXCLUDE_FROM_ALL)
+endif()
+
 qdelta_add_test(cuda_properties SOURCES backends.cpp LIBRARIES qdelta_properties qdelta_cuda)
 qdelta_add_test(cuda SOURCES backends.cpp tensor_cores.cpp device_calls.cpp
   LIBRARIES qdelta_cases qdelta_cuda CUDA::cudart_static)
