@@ -15,8 +15,8 @@ from qdelta.memory.experiment._report import Results, over_seeds
 
 def draw_recall(results: Results, path: Path) -> None:
     figure = Figure((10, 3.8), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    load = _measure.GRID_LOADS[-2]
+    left, right = figure.subplots(1, 2, sharey=True)
+    load = _measure.GRID_LOADS[-1]
     by_load, by_distance = {}, {}
     for variant, runs in results.items():
         name = VARIANTS[variant][0]
@@ -29,6 +29,9 @@ def draw_recall(results: Results, path: Path) -> None:
     plots.recall(by_distance, "distance in tokens", ax=right).set_title(
         f"The first of {load} facts"
     )
+    curves = [*by_load.values(), *by_distance.values()]
+    lowest = min(point.mean for curve in curves for point in curve.values())
+    left.set_ylim(max(lowest - 0.15, 0), 1.01)
     figure.savefig(path, dpi=100)
 
 

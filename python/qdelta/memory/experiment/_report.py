@@ -86,19 +86,18 @@ def _effects(title: str, results: Results, scope: str, columns: list[tuple[str, 
 def _load_and_distance(results: Results) -> str:
     """From one start, four times the load against four times the distance."""
     few, many, near, far = GRID_LOADS[-2], GRID_LOADS[-1], GRID_DISTANCES[0], GRID_DISTANCES[-1]
-    places = [f"{few} at {near}", f"{many} at {near}", f"{few} at {far}"]
 
     def cells(runs: list[Result]) -> list[str]:
-        start, loaded, distant = (np.array([run["grid"][at][0] for run in runs]) for at in places)
-        return [
-            _cell(start),
-            _cell(start - loaded),
-            _cell(start - distant),
-            _cell(distant - loaded),
-        ]
+        start, distant, loaded, both = (
+            np.array([run["grid"][f"{load} at {distance}"][0] for run in runs])
+            for load in (few, many)
+            for distance in (near, far)
+        )
+        return [_cell(start), _cell(start - loaded), _cell(start - distant), _cell(loaded - both)]
 
     header = [f"{few} facts, {near} tokens away", f"lost at {many} facts", f"lost at {far} tokens"]
-    return _by_variant("Load against distance (%)", [*header, "difference"], results, cells)
+    header.append(f"lost at {far} tokens, with {many} facts")
+    return _by_variant("Load against distance (%)", header, results, cells)
 
 
 def _warnings(results: Results) -> list[str]:
