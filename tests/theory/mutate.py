@@ -103,7 +103,7 @@ MUTATIONS = [
         "fma(lambda,",
         "fma(lambda * Vec(MUTANT ? token_.scale : Real(1)),",
     ),
-    swap("cpu/step.hpp", "decay after the write", "k * z.at[0][j]", "alpha * k * z.at[0][j]"),
+    swap("cpu/step.hpp", "decay after the write", "k * z[j]", "alpha * k * z[j]"),
     swap("cpu/chunk.hpp", "solve with I − A", "-(ratio * erasing)", "ratio * erasing"),
     swap("cpu/chunk.hpp", "no decay ratios in P", "ratio * reading", "reading"),
     swap(

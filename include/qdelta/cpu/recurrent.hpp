@@ -24,6 +24,8 @@ class RecurrentKernel {
               .v = arena.take<Real>(width_),
               .alpha = arena.take<Real>(keys),
               .decayed_x = problem.eraser == Eraser::none ? nullptr : arena.take<Real>(keys),
+              .decayed_q = arena.take<Real>(keys),
+              .k_dot_q = 0,
               .beta = 1,
               .scale = static_cast<Real>(problem.scale),
               .out = arena.take<Real>(width_)};
@@ -131,6 +133,10 @@ class RecurrentKernel {
     } else {
       const double g = gate_or(problem_.log_decay, token, head, 0);
       Pack<S>::fill({token_.alpha, 0}, 1, keys, static_cast<Real>(__builtin_exp(g)));
+    }
+    token_.k_dot_q = S::dot(token_.k, token_.q, keys);
+    for (Index d = 0; d < keys; d += S::kLanes) {
+      S::store(token_.decayed_q + d, S::load(token_.q + d) * S::load(token_.alpha + d));
     }
     if (problem_.eraser == Eraser::none) return;
 

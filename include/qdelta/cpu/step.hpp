@@ -14,6 +14,8 @@ struct Token {
   Real* v;
   Real* alpha;
   Real* decayed_x;  ///< α ⊙ x, so that S'ᵀx = Sᵀ(α ⊙ x); null for x = 0
+  Real* decayed_q;  ///< α ⊙ q
+  Real k_dot_q;
   Real beta;
   Real scale;
   Real* out;
@@ -63,37 +65,40 @@ class Step {
     const Token<Real> token = token_;
     const Index keys = keys_;
     std::intptr_t next = next_;
-    // z = β (v − S'ᵀx)
-    Tile<S, 1, kVectors> z;
-    for (Index d = 0; token.decayed_x != nullptr && d < keys; ++d) {
-      fetch_ahead<kVectors>(next);
-      z.add_row(0, token.decayed_x[d], from[d]);
-    }
-    QDELTA_UNROLL
-    for (int j = 0; j < kVectors; ++j) {
-      z.at[0][j] = Vec(token.beta) * (S::load(token.v + column + j * kLanes) - z.at[0][j]);
-    }
-    // S = Diag(α) S + k zᵀ, and o = scale · Sᵀq
-    Tile<S, 1, kVectors> out;
+    // S'ᵀx and S'ᵀq in one read, which leaves each pass two operations for each entry.
+    Tile<S, 2, kVectors> reads;
     for (Index d = 0; d < keys; ++d) {
       fetch_ahead<kVectors>(next);
-      if (token.decayed_x == nullptr) fetch_ahead<kVectors>(next);
+      Vec row[kVectors];
+      QDELTA_UNROLL
+      for (int j = 0; j < kVectors; ++j) row[j] = S::load(from[d] + j * kLanes);
+      if (token.decayed_x != nullptr) reads.add_row(0, token.decayed_x[d], row);
+      reads.add_row(1, token.decayed_q[d], row);
+    }
+    // z = β (v − S'ᵀx), and o = scale · (S'ᵀq + (k·q) z)
+    Vec z[kVectors];
+    QDELTA_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      z[j] = Vec(token.beta) * (S::load(token.v + column + j * kLanes) - reads.at[0][j]);
+    }
+    reads.add_row(1, token.k_dot_q, z);
+    reads.scale_row(1, token.scale);
+    reads.store_row(1, token.out + column);
+    // S = Diag(α) S + k zᵀ, from the last row up, because those are still in L1.
+    for (Index d = keys - 1; d >= 0; --d) {
+      fetch_ahead<kVectors>(next);
       const Vec alpha(token.alpha[d]);
       const Vec k(token.k[d]);
-      const Vec q(token.q[d]);
       QDELTA_UNROLL
       for (int j = 0; j < kVectors; ++j) {
-        const Vec entry = S::fma(alpha, S::load(from[d] + j * kLanes), k * z.at[0][j]);
-        S::store(to[d] + j * kLanes, entry);
-        out.at[0][j] = S::fma(q, entry, out.at[0][j]);
+        S::store(to[d] + j * kLanes, S::fma(alpha, S::load(from[d] + j * kLanes), k * z[j]));
       }
     }
-    out.scale_row(0, token.scale);
-    out.store_row(0, token.out + column);
     next_ = next;
   }
 
-  /// The same for kLanes columns that lie in memory as rows, so that their sums fill one vector.
+  /// For kLanes columns that lie in memory as rows, so that their sums fill one vector. Registers
+  /// hold one set of sums, so q reads the new state.
   void step_rows(Rows<const Real> from, Rows<Real> to, Index column) {
     const Token<Real> token = token_;
     const Index keys = keys_;
