@@ -101,12 +101,12 @@ void launch_chunked(const Queue& queue, const Problem& p, Plan plan) {
   for (; plan.reader < p.readers(); ++plan.reader) {
     plan.keeps_states = plan.reader == p.readers() - 1;
     if (p.decay == Decay::per_key) launch_decay<T>(queue, p, plan);
-    if (tuned("QD_ONLY", 7) & 1) launch_prepare<T>(queue, p, plan);
+    launch_prepare<T>(queue, p, plan);
     if (plan.maps) {
-      if (tuned("QD_ONLY", 7) & 2) launch_sweep<T>(queue, p, plan, true);
-      if (tuned("QD_ONLY", 7) & 2) launch_compose(queue, p, plan);
+      launch_sweep<T>(queue, p, plan, true);
+      launch_compose(queue, p, plan);
     }
-    if (tuned("QD_ONLY", 7) & 4) launch_sweep<T>(queue, p, plan, false);
+    launch_sweep<T>(queue, p, plan, false);
   }
 }
 

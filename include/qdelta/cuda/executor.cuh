@@ -44,7 +44,7 @@ class Schedule {
     launch_alignment(queue_, given_, p);
     const bool half = p.v.dtype == DType::f16;
     (half ? launch_chunked<__half> : launch_chunked<__nv_bfloat16>)(queue_, p, plan);
-    if (tuned("QD_ONLY", 7) == 7) launch_token_loop(p, plan.division);
+    launch_token_loop(p, plan.division);
     if (p.out.data != given_.out.data) launch_repack(queue_, p.out, given_.out);
   }
 

@@ -64,7 +64,7 @@ void launch(const Queue& queue, void (*kernel)(Parameters...), const Grid& grid,
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
   config.attrs = &early;
-  config.numAttrs = queue.overlaps && tuned("QD_PDL", 1) ? 1 : 0;
+  config.numAttrs = queue.overlaps ? 1 : 0;
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
 }
 

@@ -174,8 +174,7 @@ __global__ void __launch_bounds__(kPrepareWarps* kWarp, 1)
 template <class T>
 void launch_prepare(const Queue& queue, const Problem& p, const Plan& plan) {
   constexpr int kBytes = sizeof(Desk);
-  const auto warps =
-      static_cast<int>(min_of(tuned("QD_PW", kPrepareWarps), queue.gpu.shared_bytes / kBytes));
+  const auto warps = static_cast<int>(min_of(kPrepareWarps, queue.gpu.shared_bytes / kBytes));
   const MappedVectors vectors{mapped(queue, p, p.x), mapped(queue, p, p.q), mapped(queue, p, p.k)};
   launch(queue, p.decay == Decay::per_key ? prepare_kernel<T, true> : prepare_kernel<T, false>,
          {ceil_div(plan.chunks.count * p.shape.value_heads, warps), warps * kWarp, warps * kBytes},

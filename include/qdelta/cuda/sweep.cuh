@@ -147,8 +147,8 @@ inline int stage_bytes(const Problem& p, int warpgroups) {
 
 inline int stages_that_fit(const Gpu& gpu, const Problem& p, int warpgroups) {
   const int barriers = 2 * sizeof(ptx::Barrier);
-  return static_cast<int>(min_of(gpu.shared_bytes / (stage_bytes(p, warpgroups) + barriers),
-                                 tuned("QD_STAGES", kMaxStages)));
+  return static_cast<int>(
+      min_of(gpu.shared_bytes / (stage_bytes(p, warpgroups) + barriers), kMaxStages));
 }
 
 inline Capacity sweep_capacity(const Queue& queue, const Problem& p) {
@@ -171,7 +171,7 @@ inline Pass plan_pass(const Queue& queue, const Problem& p, const Plan& plan, bo
           .x_is_k = !decayed && !p.x,
           .maps = maps,
           .warpgroups = warpgroups,
-          .turns = warpgroups > 1 && tuned("QD_TURNS", 1),
+          .turns = warpgroups > 1,
           .blocks_per_state = static_cast<int>(ceil_div(panels, warpgroups)),
           .stages = stages_that_fit(queue.gpu, p, warpgroups),
           .stage_bytes = stage_bytes(p, warpgroups)};

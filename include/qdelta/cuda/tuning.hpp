@@ -1,20 +1,9 @@
 // Every size and threshold that was chosen by measurement, and how a call is cut into blocks.
 #pragma once
 
-#include <cstdlib>
-
 #include "qdelta/core/config.hpp"
 
 namespace qdelta::detail::gpu {
-
-#ifdef QDELTA_TUNE
-inline Index tuned(const char* name, Index value) {
-  const char* text = std::getenv(name);
-  return text ? std::atoll(text) : value;
-}
-#else
-inline Index tuned(const char*, Index value) { return value; }
-#endif
 
 /// Tokens per chunk.
 inline constexpr int kChunk = 64;
@@ -61,7 +50,6 @@ inline Sweep plan_sweep(const Capacity& gpu, Index states, Index panels, Index c
   };
   const Sweep alone = with(1, 1);
   const Sweep paired = with(2, kCosts.paired_chunk);
-  if (tuned("QD_WG", 0)) return tuned("QD_WG", 0) == 1 || gpu.warpgroups == 1 ? alone : paired;
   return gpu.warpgroups > 1 && paired.time < alone.time ? paired : alone;
 }
 
@@ -81,7 +69,7 @@ inline Index plan_segments(const Capacity& gpu, Index states, Index key_panels, 
     best = count;
     least = time;
   }
-  return tuned("QD_SEG", best);
+  return best;
 }
 
 }  // namespace qdelta::detail::gpu
