@@ -19,6 +19,9 @@ void qdelta::test::skip_all(const std::string& reason) {
   std::_Exit(77);
 }
 
+// For LeakSanitizer: LLVM's OpenMP keeps a record of each thread that has led a team.
+extern "C" const char* __lsan_default_suppressions() { return "leak:libomp.so\n"; }
+
 int main(int argc, char** argv) {
   if (Catch::Session().run(argc, argv) == 0) return 0;
   std::cout << "To repeat this run, set QDELTA_SEED=" << qdelta::test::seed() << '\n';
