@@ -38,31 +38,47 @@ QDELTA_DEVICE Real warp_sum(Real value) {
   return value;
 }
 
-QDELTA_DEVICE Index index_at(const View& indices, Index n) {
-  const Index at = indices.offset(n);
-  return indices.dtype == DType::i32 ? static_cast<const std::int32_t*>(indices.data)[at]
-                                     : static_cast<const Index*>(indices.data)[at];
-}
+/// Finds a call's sequences. Nobody has validated indices in device memory, so bounds are clamped
+/// to the tokens, and a slot past the end of the pool is padding.
+class Bounds {
+ public:
+  QDELTA_INLINE explicit Bounds(const Problem& p)
+      : cu_seqlens_(p.cu_seqlens),
+        slots_(p.slots),
+        tokens_(p.shape.tokens),
+        pool_(p.initial ? p.initial.shape[0] : p.final.shape[0]) {}
 
-QDELTA_DEVICE Index guarded_bound(const Problem& p, Index n) {
-  return min_of(max_of(index_at(p.cu_seqlens, n), 0), p.shape.tokens);
-}
+  [[nodiscard]] QDELTA_DEVICE Sequence sequence(Index n) const {
+    if (cu_seqlens_.data == nullptr && slots_.data == nullptr) return {n, 0, tokens_, n};
+    const Index slot = slots_.at(n, n);
+    const Index first = cu_seqlens_.at(n, 0);
+    const Index last = cu_seqlens_.at(n + 1, tokens_);
+    const Index begin = min_of(max_of(first, 0), tokens_);
+    return {cu_seqlens_.data == nullptr ? n : 0, begin, min_of(max_of(last, begin), tokens_),
+            slots_.data == nullptr || slot < pool_ ? slot : -1};
+  }
 
-/// Nobody has validated indices in device memory. Bounds are clamped to the tokens, and a slot
-/// past the end of the pool is padding.
-QDELTA_DEVICE Sequence guarded_sequence(const Problem& p, Index n) {
-  Sequence sequence{n, 0, p.shape.tokens, n};
-  if (p.slots) {
-    const Index slot = index_at(p.slots, n);
-    sequence.slot = slot < (p.initial ? p.initial.shape[0] : p.final.shape[0]) ? slot : -1;
-  }
-  if (p.cu_seqlens) {
-    sequence.row = 0;
-    sequence.begin = guarded_bound(p, n);
-    sequence.end = max_of(guarded_bound(p, n + 1), sequence.begin);
-  }
-  return sequence;
-}
+ private:
+  struct Indices {
+    const void* data;
+    Index stride;
+    bool narrow;
+
+    QDELTA_INLINE explicit Indices(const View& v)
+        : data(v ? v.data : nullptr), stride(v.strides[0]), narrow(v.dtype == DType::i32) {}
+
+    [[nodiscard]] QDELTA_DEVICE Index at(Index n, Index if_absent) const {
+      if (data == nullptr) return if_absent;
+      return narrow ? static_cast<const std::int32_t*>(data)[n * stride]
+                    : static_cast<const Index*>(data)[n * stride];
+    }
+  };
+
+  Indices cu_seqlens_, slots_;
+  Index tokens_, pool_;
+};
+
+QDELTA_DEVICE Sequence guarded_sequence(const Problem& p, Index n) { return Bounds(p).sequence(n); }
 
 /// `Problem::shared_head` without its 64-bit divisions, which take a hundred instructions each.
 QDELTA_DEVICE int shared_head(const Problem& p, int head, Index many, Index few) {
@@ -96,9 +112,12 @@ struct Heads {
 /// fetches all that it needs first.
 using Bits = std::uint32_t;
 
+QDELTA_DEVICE Bits fetch(const void* data, DType type, Index offset) {
+  if (type == DType::f32) return static_cast<const std::uint32_t*>(data)[offset];
+  return static_cast<const std::uint16_t*>(data)[offset];
+}
 QDELTA_DEVICE Bits fetch(const View& tensor, Index offset) {
-  if (tensor.dtype == DType::f32) return static_cast<const std::uint32_t*>(tensor.data)[offset];
-  return static_cast<const std::uint16_t*>(tensor.data)[offset];
+  return fetch(tensor.data, tensor.dtype, offset);
 }
 
 QDELTA_DEVICE float widen(Bits bits, DType type) {
@@ -109,6 +128,18 @@ QDELTA_DEVICE float widen(Bits bits, DType type) {
 QDELTA_DEVICE std::uint16_t narrow(float value, DType type) {
   return type == DType::f16 ? __half_as_ushort(__float2half_rn(value))
                             : __bfloat16_as_ushort(__float2bfloat16_rn(value));
+}
+
+/// Two numbers of a type known at compile time, in one word.
+template <class T>
+QDELTA_DEVICE Bits pack(float first, float second) {
+  if constexpr (ptx::kIsHalf<T>) return bits_as<Bits>(__floats2half2_rn(first, second));
+  return bits_as<Bits>(__floats2bfloat162_rn(first, second));
+}
+template <class T>
+QDELTA_DEVICE float unpack(Bits pair, int i) {
+  if constexpr (ptx::kIsHalf<T>) return widen(i == 0 ? pair : pair >> 16, DType::f16);
+  return __uint_as_float(i == 0 ? pair << 16 : pair & 0xffff0000U);
 }
 
 QDELTA_DEVICE void put(const MutableView& tensor, Index offset, float value) {
@@ -123,13 +154,24 @@ QDELTA_DEVICE float read(const View& tensor, Index offset) {
   return widen(fetch(tensor, offset), tensor.dtype);
 }
 
+/// g, from one of its raw forms.
+QDELTA_DEVICE float log_decay_from(GateForm form, float stored, float a_log, float dt_bias) {
+  if (form == GateForm::linear_decay) return logf(stored);
+  const float a = stored + dt_bias;
+  return -expf(a_log) * ((a > 0 ? a : 0) + log1pf(expf(-fabsf(a))));
+}
+
+/// β or λ.
+QDELTA_DEVICE float strength_from(GateForm form, float stored, float ceiling) {
+  return form == GateForm::plain ? stored : __fdividef(ceiling, 1 + __expf(-stored));
+}
+
 /// Out of line, because it is long and kernels want it in many places.
 inline __device__ __noinline__ float raw_log_decay(const Gate& gate, float stored, int head,
                                                    int key) {
-  if (gate.form == GateForm::linear_decay) return logf(stored);
-  const float rate = read(gate.a_log, gate.a_log.offset(head));
-  const float a = stored + (gate.dt_bias ? read(gate.dt_bias, gate.dt_bias.offset(head, key)) : 0);
-  return -expf(rate) * ((a > 0 ? a : 0) + log1pf(expf(-fabsf(a))));
+  const float a_log = gate.a_log ? read(gate.a_log, gate.a_log.offset(head)) : 0;
+  const float dt_bias = gate.dt_bias ? read(gate.dt_bias, gate.dt_bias.offset(head, key)) : 0;
+  return log_decay_from(gate.form, stored, a_log, dt_bias);
 }
 
 /// `Gate::at` in f32, for a fetched g.
@@ -141,9 +183,7 @@ QDELTA_DEVICE float log_decay_of(const Gate& gate, Bits bits, int head, int key 
 /// The same for β or λ.
 QDELTA_DEVICE float strength_of(const Gate& gate, Bits bits, float if_absent) {
   if (!gate) return if_absent;
-  const float stored = widen(bits, gate.values.dtype);
-  if (gate.form == GateForm::plain) return stored;
-  return __fdividef(static_cast<float>(gate.ceiling), 1 + __expf(-stored));
+  return strength_from(gate.form, widen(bits, gate.values.dtype), static_cast<float>(gate.ceiling));
 }
 
 QDELTA_DEVICE Bits fetch_gate(const Gate& gate, Index row, Index token, int head, int key = 0) {

@@ -75,6 +75,7 @@ struct Exchange {
 };
 
 /// The Gram matrices with per-key decay. It also leaves Γ x, Γ q and K̂ in the tiles of `out`.
+/// At the distances that make up most of an output, the decayed q enters with twice the precision.
 template <class T>
 struct DecayedGram {
   const Problem& p;
@@ -132,6 +133,7 @@ struct DecayedGram {
       const Fragment<T> keys(k * factors);
       add_level(gram.xk[0], Fragment<T>(x * factors), keys, size);
       add_level(gram.qk[0], Fragment<T>(q * factors), keys, size);
+      if (size >= 4) add_level(gram.qk[0], Fragment<T>::rest_of(q * factors), keys, size);
       run.join(size);
     }
     exchange.tail_keys[band][lane_id()] = Fragment<T>(k * run.tail);
@@ -148,6 +150,7 @@ struct DecayedGram {
       const Fragment<T> keys = exchange.tail_keys[band - d][lane_id()];
       multiply_add(gram.xk[d], Fragment<T>(x * run.head), keys);
       multiply_add(gram.qk[d], Fragment<T>(q * run.head), keys);
+      if (d == 1) multiply_add(gram.qk[d], Fragment<T>::rest_of(q * run.head), keys);
       run.head = run.head * Block::by_column(exchange.whole[band - d]);
     }
     out.x.store(16 * band, key, Fragment<T>(x * run.head));

@@ -5,6 +5,7 @@
 
 #include "qdelta/core/forward.hpp"
 #include "qdelta/cuda/chunked.cuh"
+#include "qdelta/cuda/decode.cuh"
 #include "qdelta/cuda/general.cuh"
 #include "qdelta/cuda/step.cuh"
 
@@ -55,6 +56,10 @@ class Schedule {
   };
 
   void launch_token_loop(const Problem& p, const Division& division) const {
+    if (!general_ && can_decode(p)) {
+      const bool half = p.v.dtype == DType::f16;
+      return (half ? launch_decode<__half> : launch_decode<__nv_bfloat16>)(queue_, p, division);
+    }
     if (!general_) return launch_step(queue_, p, division);
     const bool wide = p.options.precision == Precision::f64;
     (wide ? launch_general<double> : launch_general<float>)(queue_, p, division, scratch_);

@@ -14,7 +14,7 @@ struct Pass {
   bool x_is_k;
   bool maps;  ///< computes each segment's M and N, and no outputs
   int warpgroups;
-  bool turns;
+
   int blocks_per_state;
   int stages;
   int stage_bytes;
@@ -43,8 +43,9 @@ struct Job {
 
 inline constexpr int kRecordRoom = static_cast<int>(round_up(sizeof(Record), 1024));
 
-/// A place in the ring. It holds a record, Q, K, X if that differs, and a panel of V for each
-/// warpgroup. The barriers lie behind the last.
+/// A place in the ring. It holds a record; X and Q, panel by panel, so that they are one
+/// operand of 128 rows; K if that is not X; and a panel of V for each warpgroup. The barriers lie
+/// behind the last.
 template <class T, int kPanels>
 struct Stage {
   static constexpr int kTileBytes = kPanels * kPanelBytes;
@@ -60,11 +61,13 @@ struct Stage {
 
   [[nodiscard]] QDELTA_DEVICE Record& record() const { return *reinterpret_cast<Record*>(base()); }
   [[nodiscard]] QDELTA_DEVICE Vectors<T> vectors() const {
-    std::byte* const q = base() + kRecordRoom;
-    return {{q + (pass.x_is_k ? 1 : 2) * kTileBytes}, {q}, {q + kTileBytes}};
+    std::byte* const x = base() + kRecordRoom;
+    const Tile<T> own_k{x + 2 * kTileBytes, kPanelBytes};
+    const Tile<T> first{x, 2 * kPanelBytes};
+    return {first, {x + kPanelBytes, 2 * kPanelBytes}, pass.x_is_k ? first : own_k};
   }
   [[nodiscard]] QDELTA_DEVICE Tile<T> values(int warpgroup = 0) const {
-    return {vectors().x.base + kTileBytes + warpgroup * kPanelBytes};
+    return {base() + kRecordRoom + (pass.x_is_k ? 2 : 3) * kTileBytes + warpgroup * kPanelBytes};
   }
   /// The chunk has arrived.
   [[nodiscard]] QDELTA_DEVICE ptx::Barrier& full() const { return barriers()[2 * index]; }

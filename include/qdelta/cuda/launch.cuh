@@ -8,7 +8,6 @@
 
 #include "qdelta/cuda/gpu.hpp"
 #include "qdelta/cuda/ptx.cuh"
-#include "qdelta/cuda/tuning.hpp"
 
 namespace qdelta::detail::gpu {
 
@@ -35,17 +34,19 @@ inline Queue open_queue(int ordinal, cudaStream_t stream) {
   return {gpu, stream, built.maxThreadsPerBlock == kIfHopper, built.ptxVersion >= 90};
 }
 
-/// Grids have one axis, because the other two end at 65,535.
+/// Most grids have one axis, because the other two end at 65,535.
 struct Grid {
   Index blocks;
   int threads;
   int shared_bytes = 0;
+  Index rows = 1;
+  Index layers = 1;
 };
 
 template <class... Parameters, class... Arguments>
 void launch(const Queue& queue, void (*kernel)(Parameters...), const Grid& grid,
             const Arguments&... arguments) {
-  if (grid.blocks == 0) return;
+  if (grid.blocks == 0 || grid.layers == 0) return;
   if (grid.blocks > std::numeric_limits<int>::max()) {
     throw CudaError("launch " + std::to_string(grid.blocks) + " blocks", "split the call");
   }
@@ -56,7 +57,8 @@ void launch(const Queue& queue, void (*kernel)(Parameters...), const Grid& grid,
           "load a kernel");
   }
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
+  config.gridDim = dim3(static_cast<unsigned>(grid.blocks), static_cast<unsigned>(grid.rows),
+                        static_cast<unsigned>(grid.layers));
   config.blockDim = dim3(static_cast<unsigned>(grid.threads));
   config.dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes);
   config.stream = queue.stream;

@@ -31,8 +31,7 @@ inline bool has_quads(const View& states) {
 
 /// A lane has four columns, and four keys out of every 32. A patch of 4 × 4 can be moved by rows or
 /// by columns, so one kernel serves both layouts of the state with 16-byte accesses.
-/// With `kF32`, stored states are known to be f32.
-template <int kPatches, bool kF32>
+template <int kPatches>
 class Patches {
  public:
   /// Neighbouring lanes go along the axis that is contiguous in memory.
@@ -49,7 +48,7 @@ class Patches {
 
   /// From the K × V matrix at `offset`, whose keys are axis `axis` of `states`.
   QDELTA_DEVICE void load(const View& states, int axis, Index offset) {
-    if (kF32 || states.dtype == DType::f32) {
+    if (states.dtype == DType::f32) {
       for_each_quad<const Quad>(states, axis, offset,
                                 [](const Quad& stored, float& a, float& b, float& c, float& d) {
                                   const Quad quad = stored;
@@ -67,7 +66,7 @@ class Patches {
   }
 
   QDELTA_DEVICE void store(const MutableView& states, int axis, Index offset) {
-    if (kF32 || states.dtype == DType::f32) {
+    if (states.dtype == DType::f32) {
       for_each_quad<Quad>(states, axis, offset,
                           [](Quad& stored, float a, float b, float c, float d) {
                             stored = {{a, b, c, d}};

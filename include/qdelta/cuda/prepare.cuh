@@ -59,7 +59,7 @@ class Preparer {
 
   QDELTA_DEVICE void finish(Record& record, Refinement& refinement) {
     __syncwarp();
-    scalars_.finish(p_, record);
+    scalars_.template finish<T>(p_, record);
     __syncwarp();
     for_each_lower([&](int i, int j) { weigh(i, j); });
     substitute(gram_.xk, desk_.results.diagonal);
@@ -139,10 +139,8 @@ class Preparer {
   QDELTA_DEVICE void store_refinement(Refinement& refinement) const {
 #pragma unroll
     for (int b = 0; b < kLowerBlocks; ++b) {
-      const Block& t = gram_.xk[b];
-      const Block rounded = Fragment<T>(t).widened();
-      const Fragment<T> rest(Block::of([&](int e) { return t[e] - rounded[e]; }));
-      refinement.blocks[b][lane_id()] = bits_as<uint4>(rest.transposed());
+      refinement.blocks[b][lane_id()] =
+          bits_as<uint4>(Fragment<T>::rest_of(gram_.xk[b]).transposed());
     }
   }
 

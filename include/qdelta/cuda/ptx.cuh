@@ -35,7 +35,14 @@ QDELTA_DEVICE Word shared_address(const void* pointer) {
 /// Every kernel starts with this. It may have been launched before the previous one has finished.
 QDELTA_DEVICE void follow_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;\n griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Lets the next kernel get as far as that.
+QDELTA_DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -208,26 +215,35 @@ QDELTA_DEVICE void wgmma_wait() {
   m(c[i][0]), m(c[i][1]), m(c[i][2]), m(c[i][3]), m(c[i][4]), m(c[i][5]), m(c[i][6]), m(c[i][7])
 #define QDELTA_OPERANDS \
   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}), "n"(int{kTransposed})
-#define QDELTA_WGMMA(type, m)                                                                  \
-  if constexpr (kBlocks == 2) {                                                                \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type                   \
-                 " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15},"                   \
-                 " {%16,%17,%18,%19}, %20, %21, 1, 1, %22;"                                    \
-                 : QDELTA_BLOCK(m, 0), QDELTA_BLOCK(m, 1)                                      \
-                 : QDELTA_OPERANDS);                                                           \
-  } else {                                                                                     \
-    asm volatile(                                                                              \
-        "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                            \
-        " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22," \
-        "%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, %37, 1, 1, %38;"        \
-        : QDELTA_BLOCK(m, 0), QDELTA_BLOCK(m, 1), QDELTA_BLOCK(m, 2), QDELTA_BLOCK(m, 3)       \
-        : QDELTA_OPERANDS);                                                                    \
+#define QDELTA_WGMMA(type, m)                                                                      \
+  if constexpr (kBlocks == 2) {                                                                    \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type                       \
+                 " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15},"                       \
+                 " {%16,%17,%18,%19}, %20, %21, 1, 1, %22;"                                        \
+                 : QDELTA_BLOCK(m, 0), QDELTA_BLOCK(m, 1)                                          \
+                 : QDELTA_OPERANDS);                                                               \
+  } else if constexpr (kBlocks == 8) {                                                             \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type                      \
+                 " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%"   \
+                 "21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40," \
+                 "%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%"   \
+                 "60,%61,%62,%63}, {%64,%65,%66,%67}, %68, %69, 1, 1, %70;"                        \
+                 : QDELTA_BLOCK(m, 0), QDELTA_BLOCK(m, 1), QDELTA_BLOCK(m, 2), QDELTA_BLOCK(m, 3), \
+                   QDELTA_BLOCK(m, 4), QDELTA_BLOCK(m, 5), QDELTA_BLOCK(m, 6), QDELTA_BLOCK(m, 7)  \
+                 : QDELTA_OPERANDS);                                                               \
+  } else {                                                                                         \
+    asm volatile(                                                                                  \
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                                \
+        " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,"     \
+        "%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, %37, 1, 1, %38;"            \
+        : QDELTA_BLOCK(m, 0), QDELTA_BLOCK(m, 1), QDELTA_BLOCK(m, 2), QDELTA_BLOCK(m, 3)           \
+        : QDELTA_OPERANDS);                                                                        \
   }
 
 /// `b` is a matrix descriptor. Without `kAdd`, c is overwritten.
 template <class T, int kBlocks, bool kAdd, bool kTransposed, class Block>
 QDELTA_DEVICE void wgmma(Block* c, const Word (&a)[4], std::uint64_t b) {
-  static_assert(kBlocks == 2 || kBlocks == 4);
+  static_assert(kBlocks == 2 || kBlocks == 4 || kBlocks == 8);
   if constexpr (kIsHalf<T> && kAdd) {
     QDELTA_WGMMA("f16", "+f")
   } else if constexpr (kIsHalf<T>) {

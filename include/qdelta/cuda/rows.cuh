@@ -145,7 +145,8 @@ struct Mover {
     const bool packed = bool(p.cu_seqlens);
     int at[] = {place.column, static_cast<int>(packed ? kWindow - chunk.length() : chunk.begin),
                 place.head, static_cast<int>(packed ? chunk.end : chunk.row), packed ? kWindow : 0};
-    for (int i = 0; i < place.panels; ++i, at[0] += kPanel) move(tile.base + i * kPanelBytes, at);
+    for (int i = 0; i < place.panels; ++i, at[0] += kPanel)
+      move(tile.base + i * tile.panel_stride, at);
   }
 };
 

@@ -51,24 +51,30 @@ struct alignas(16) Scalars {
   }
 
   /// Once the squares are summed: the factors of the rows, and the weights of the record.
+  template <class T>
   QDELTA_DEVICE void finish(const Problem& p, Record& record) {
     constexpr int kLast = kChunk - 1;
 #pragma unroll
     for (int first = 0; first < kChunk; first += kWarp) {
       const int i = first + lane_id();
       const float q = p.l2norm ? inverse_norm(q_norm[i]) : 1;
-      const float k = k_norm[i] = p.l2norm ? inverse_norm(k_norm[i]) : 1;
+      const float k = p.l2norm ? inverse_norm(k_norm[i]) : 1;
       // The rule's x is x_share · (raw k, or the given x) + q_share · (raw q).
       const float x_share = p.eraser == Eraser::none ? 0 : (p.eraser == Eraser::given ? 1 : k);
       const float q_share = lambda[i] * q;
       const float gamma = ptx::exp2(high[i] + low[i]);
+      // β is the diagonal of T. Round it here, and let k make up for that in f32.
+      const float rounded = unpack<T>(pack<T>(beta[i], 0), 0);
+      k_norm[i] = rounded != 0 ? k * __fdividef(beta[i], rounded) : k;
+      if (rounded != 0) beta[i] = rounded;
       from_x[i] = -beta[i] * x_share;
       from_q[i] = -beta[i] * q_share;
       to_out[i] = static_cast<float>(p.scale) * q;
       record.x_weight[i] = gamma * x_share;
       record.q_weight[i] = gamma * q_share;
       record.out_weight[i] = gamma * to_out[i];
-      record.write_weight[i] = k * ptx::exp2((high[kLast] - high[i]) + (low[kLast] - low[i]));
+      record.write_weight[i] =
+          k_norm[i] * ptx::exp2((high[kLast] - high[i]) + (low[kLast] - low[i]));
     }
     if (p.decay == Decay::per_key) return;
     const float whole = ptx::exp2(high[kLast] + low[kLast]);

@@ -8,18 +8,7 @@
 
 namespace qdelta::detail::gpu {
 
-/// A small batch takes as long as one warp needs to get through the code. So the usual call of a
-/// serving engine, `kUsual`, has a build of its own without the branches that it does not take.
-inline bool is_usual(const Problem& p) {
-  const auto packed = [](const View& v) {
-    return size_of(v.dtype) == 2 && v.strides[3] == 1 && has_quads(v);
-  };
-  const auto f32 = [](const View& states) { return !states || states.dtype == DType::f32; };
-  return packed(p.q) && packed(p.k) && packed(p.v) && f32(p.initial) && f32(p.final) && !p.x &&
-         !p.snapshots && p.readers() == 1;
-}
-
-template <int kPatches, bool kUsual>
+template <int kPatches>
 class Stepper {
  public:
   static constexpr int kQuads = (kPatches + 3) / 4;
@@ -41,7 +30,7 @@ class Stepper {
     Index due = p_.snapshots ? sequence_.begin + p_.snapshot_every : -1;
     for (Index t = sequence_.begin; t < sequence_.end; ++t) {
       step(t);
-      if (kUsual || t + 1 != due || snapshot >= p_.snapshots.shape[1]) continue;
+      if (t + 1 != due || snapshot >= p_.snapshots.shape[1]) continue;
       state_.store(p_.snapshots, 3, p_.snapshots.offset(n, snapshot++, head));
       due += p_.snapshot_every;
     }
@@ -49,12 +38,12 @@ class Stepper {
   }
 
  private:
-  using Vector = Share<kQuads, kUsual>;
+  using Vector = Share<kQuads>;
 
   QDELTA_DEVICE void step(Index t) {
     const Index row = sequence_.row;
     const int head = heads_.value;
-    const bool given_x = !kUsual && p_.x;
+    const bool given_x = bool(p_.x);
     const bool per_key = p_.decay == Decay::per_key;
     const Vector q(p_.q, row, t, heads_.query);
     const Vector k(p_.k, row, t, heads_.key);
@@ -62,7 +51,7 @@ class Stepper {
     const Bits g = fetch_gate(p_.log_decay, row, t, head);
     const Bits beta = fetch_gate(p_.beta, row, t, head);
     const Bits lambda = fetch_gate(p_.lambda, row, t, head);
-    FetchedQuad<kUsual> v;
+    FetchedQuad v;
     if (state_.has_columns()) v = {p_.v, p_.v.offset(row, t, head, state_.column())};
 
     __syncwarp();
@@ -83,7 +72,7 @@ class Stepper {
     for (int j = 0; j < 4; ++j) z[j] = strength * (v.at(j, p_.v.dtype) - z[j]);
     state_.write(token_.k, z);
     write_output(t, heads_.out, state_.recall(token_.q));
-    if (!kUsual) serve_other_readers(t);
+    serve_other_readers(t);
   }
 
   QDELTA_DEVICE void serve_other_readers(Index t) {
@@ -116,13 +105,13 @@ class Stepper {
   Sequence sequence_;
   Heads heads_;
   Shared& token_;
-  Patches<kPatches, kUsual> state_;
+  Patches<kPatches> state_;
 };
 
-template <int kPatches, bool kUsual>
+template <int kPatches>
 __global__ void __launch_bounds__(kStepWarps* kWarp, kPatches <= 4 ? 16 / kStepWarps : 1)
     step_kernel(const __grid_constant__ Problem p, Division division) {
-  __shared__ typename Stepper<kPatches, kUsual>::Shared tokens[kStepWarps];
+  __shared__ typename Stepper<kPatches>::Shared tokens[kStepWarps];
   const auto strips = static_cast<unsigned>(strips_of(p.shape));
   const auto heads = static_cast<unsigned>(p.shape.value_heads);
   const int warp = warp_uniform(threadIdx.x / kWarp);
@@ -133,8 +122,7 @@ __global__ void __launch_bounds__(kStepWarps* kWarp, kPatches <= 4 ? 16 / kStepW
   if (n >= p.shape.sequences) return;
   const Sequence sequence = guarded_sequence(p, n);
   if (division.chunked(sequence) && division.redo[job] == 0) return;
-  Stepper<kPatches, kUsual>(p, sequence, others, static_cast<int>(job % strips) * kStrip,
-                            tokens[warp])
+  Stepper<kPatches>(p, sequence, others, static_cast<int>(job % strips) * kStrip, tokens[warp])
       .run(n);
 }
 
@@ -148,8 +136,7 @@ inline bool can_step(const Problem& p) {
 template <int kWarps = kStepWarps>
 void launch_step(const Queue& queue, const Problem& p, const Division& division) {
   const Shape& s = p.shape;
-  const auto narrow = is_usual(p) ? step_kernel<4, true> : step_kernel<4, false>;
-  const auto kernel = s.key_dim <= 128 ? narrow : step_kernel<8, false>;
+  const auto kernel = s.key_dim <= 128 ? step_kernel<4> : step_kernel<8>;
   const Index warps = s.sequences * s.value_heads * strips_of(s);
   launch(queue, kernel, {ceil_div(warps, kWarps), kWarps * kWarp}, p, division);
 }

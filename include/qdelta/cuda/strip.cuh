@@ -100,12 +100,15 @@ class Strip {
   /// The equations of `Record`. A warp stalls at each product until the tensor cores take it, so
   /// other work is dealt out between the products, a block at a time.
   QDELTA_DEVICE void advance(const Operands<T>& in, const Turns& turns) {
-    Block xs[4], out[4], z[4];
+    Block recalled[8], z[4];
+
     Residuals residuals;
     turns.take();
-    start_recall(in, xs, out, residuals);
+    start_recall(in, recalled, residuals);
     turns.pass();
-    solve(in, xs, out, residuals, z);
+    warpgroup::finish(recalled);
+    Block out[] = {recalled[4], recalled[5], recalled[6], recalled[7]};
+    solve(in, recalled, out, residuals, z);
     start_outputs(in, z, out);
     update(in, z, out);
   }
@@ -113,6 +116,8 @@ class Strip {
  private:
   using Over = warpgroup::Over;
   static constexpr int kBlocks = 4 * kPanels;
+  /// The blocks of S that one product updates.
+  static constexpr int kWide = kPanels % 2 == 0 ? 8 : 4;
   /// Whether there are registers to spare, for all of S rounded and for loading ahead.
   static constexpr bool kRoomy = kPanels <= 2;
 
@@ -151,15 +156,14 @@ class Strip {
   }
 
   /// (X S)ᵀ and (Q S)ᵀ
-  QDELTA_DEVICE void start_recall(const Operands<T>& in, Block (&xs)[4], Block (&qs)[4],
+  QDELTA_DEVICE void start_recall(const Operands<T>& in, Block (&recalled)[8],
                                   Residuals& residuals) {
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
       if (!kRoomy && b > 2) warpgroup::finish<2>();
       Fragment<T> s(state_[b]);
       warpgroup::begin(s);
-      warpgroup::multiply<4, Over::columns>(xs, s, in.vectors.x, 0, 16 * b, b > 0);
-      warpgroup::multiply<4, Over::columns>(qs, s, in.vectors.q, 0, 16 * b, b > 0);
+      warpgroup::multiply<8, Over::columns>(recalled, s, in.vectors.x, 0, 16 * b, b > 0);
       warpgroup::end();
       if (!kRoomy) continue;
       decay(in.record, b);
@@ -183,11 +187,11 @@ class Strip {
   }
 
   /// Zᵀ = Rᵀ Tᵀ. Q S gets its weight in the output.
-  QDELTA_DEVICE static void solve(const Operands<T>& in, Block (&xs)[4], Block (&qs)[4],
+  QDELTA_DEVICE static void solve(const Operands<T>& in, const Block* xs, Block (&qs)[4],
                                   Residuals& residuals, Block (&z)[4]) {
     const bool refined = in.record.refined != 0;
     Fragment<T> r[4];
-    warpgroup::finish(xs, qs);
+
 #pragma unroll
     for (int b = 0; b < 4; ++b) {
       if (!kRoomy) residuals.load(in, b);
@@ -236,9 +240,9 @@ class Strip {
       Fragment<T> write(z[b]);
       warpgroup::begin(write);
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        warpgroup::multiply<4, Over::rows>(state_ + 4 * panel, write, in.vectors.k, 16 * b,
-                                           kPanel * panel);
+      for (int first = 0; first < kBlocks; first += kWide) {
+        warpgroup::multiply<kWide, Over::rows>(state_ + first, write, in.vectors.k, 16 * b,
+                                               16 * first);
       }
       warpgroup::end();
       if (kRoomy && b == 0) warpgroup::finish<1>(out);

@@ -48,15 +48,14 @@ class Sweeper {
   }
 
  private:
-  [[nodiscard]] QDELTA_DEVICE Turns turns() const { return {pass_.turns, warp_ / 4}; }
+  [[nodiscard]] QDELTA_DEVICE Turns turns() const { return {pass_.warpgroups > 1, warp_ / 4}; }
 
   QDELTA_DEVICE void advance(const Stage<T, kPanels>& stage, int record) {
     stage.full().wait(stage.parity);
     strip_.advance({stage.vectors(), stage.values(warp_ / 4), kStrip * (warp_ % 4), stage.record(),
                     plan_.refinements[record]},
                    turns());
-    __syncwarp();
-    if (lane_id() == 0) stage.done().arrive();
+    stage.done().arrive();
   }
 
   template <class Void>
@@ -112,7 +111,7 @@ __global__ void __launch_bounds__((QDELTA_HOPPER ? 3 : 2) * kWarpgroup, 1)
   if (threadIdx.x < pass.stages) {
     const Stage<T, kPanels> stage{pass, static_cast<int>(threadIdx.x)};
     stage.full().init(Feeder::kThreads);
-    stage.done().init(4 * pass.warpgroups);
+    stage.done().init(kWarpgroup * pass.warpgroups);
     ptx::publish_to_copy_engine();
   }
   __syncthreads();
@@ -171,7 +170,7 @@ inline Pass plan_pass(const Queue& queue, const Problem& p, const Plan& plan, bo
           .x_is_k = !decayed && !p.x,
           .maps = maps,
           .warpgroups = warpgroups,
-          .turns = warpgroups > 1,
+
           .blocks_per_state = static_cast<int>(ceil_div(panels, warpgroups)),
           .stages = stages_that_fit(queue.gpu, p, warpgroups),
           .stage_bytes = stage_bytes(p, warpgroups)};

@@ -75,13 +75,13 @@ struct Fragment {
   Fragment() = default;
   QDELTA_DEVICE explicit Fragment(const Block& block) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (ptx::kIsHalf<T>) {
-        words[i] = bits_as<Word>(__floats2half2_rn(block[2 * i], block[2 * i + 1]));
-      } else {
-        words[i] = bits_as<Word>(__floats2bfloat162_rn(block[2 * i], block[2 * i + 1]));
-      }
-    }
+    for (int i = 0; i < 4; ++i) words[i] = pack<T>(block[2 * i], block[2 * i + 1]);
+  }
+
+  /// What rounding takes from a block.
+  QDELTA_DEVICE static Fragment rest_of(const Block& block) {
+    const Block rounded = Fragment(block).widened();
+    return Fragment(Block::of([&](int e) { return block[e] - rounded[e]; }));
   }
 
   [[nodiscard]] QDELTA_DEVICE Fragment transposed() const {
@@ -92,11 +92,7 @@ struct Fragment {
   }
 
   [[nodiscard]] QDELTA_DEVICE Block widened() const {
-    return Block::of([&](int e) {
-      const Word pair = words[e / 2];
-      if constexpr (ptx::kIsHalf<T>) return widen(e % 2 == 0 ? pair : pair >> 16, DType::f16);
-      return __uint_as_float(e % 2 == 0 ? pair << 16 : pair & 0xffff0000U);
-    });
+    return Block::of([&](int e) { return unpack<T>(words[e / 2], e % 2); });
   }
 };
 
@@ -112,13 +108,14 @@ QDELTA_DEVICE void multiply_add(Block& c, const Fragment<T>& a, const Fragment<T
 template <class T>
 struct Tile {
   std::byte* base;
+  int panel_stride = kPanelBytes;
 
   /// Element (i, j) of the block whose corner is (row, column), both multiples of 8. The bits of j
   /// and of the column must not overlap.
   [[nodiscard]] QDELTA_DEVICE std::byte* at(int row, unsigned column, unsigned i,
                                             unsigned j) const {
     const unsigned within = (i * kRowBytes + 2 * j) ^ (i % 8 * 16);
-    return base + column / kPanel * kPanelBytes + row * kRowBytes +
+    return base + column / kPanel * panel_stride + row * kRowBytes +
            (within ^ (column % kPanel * 2));
   }
 
@@ -224,11 +221,11 @@ template <int kBlocks, Over kOver, class T>
 QDELTA_DEVICE void multiply(Block* c, const Fragment<T>& a, Tile<T> b, int row, int column,
                             bool add = true) {
 #if QDELTA_HOPPER
-  // In units of 16 bytes: the address, and 1,024 bytes from eight rows to the next eight.
+  // In units of 16 bytes: the address, the step to the next panel, and that to the next 8 rows.
   constexpr std::uint64_t kSwizzled = 1ULL << 62 | 64ULL << 32;
-  const Word offset = column / kPanel * kPanelBytes + row * kRowBytes + column % kPanel * 2;
-  const std::uint64_t descriptor =
-      kSwizzled | (ptx::shared_address(b.base) / 16 % (1 << 14) + (64 << 16) + offset / 16);
+  const Word offset = column / kPanel * b.panel_stride + row * kRowBytes + column % kPanel * 2;
+  const std::uint64_t descriptor = kSwizzled | (ptx::shared_address(b.base) / 16 % (1 << 14) +
+                                                (b.panel_stride / 16 << 16) + offset / 16);
   if (add) {
     ptx::wgmma<T, kBlocks, true, kOver == Over::rows>(c, a.words, descriptor);
   } else {

@@ -5,33 +5,23 @@
 
 namespace qdelta::detail::gpu {
 
-/// Four fetched elements along the last axis. With `kPacked` they are one aligned piece of 8 bytes.
-template <bool kPacked>
+/// Four fetched elements along the last axis.
 struct FetchedQuad {
   Bits bits[4] = {};
 
   FetchedQuad() = default;
   QDELTA_DEVICE FetchedQuad(const View& tensor, Index offset) {
-    if constexpr (kPacked) {
-      const uint2 pairs = static_cast<const uint2*>(tensor.data)[offset >> 2];
-      bits[0] = pairs.x;
-      bits[2] = pairs.y;
-    } else {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) bits[i] = fetch(tensor, offset + i * tensor.strides[3]);
-    }
+    for (int i = 0; i < 4; ++i) bits[i] = fetch(tensor, offset + i * tensor.strides[3]);
   }
 
-  [[nodiscard]] QDELTA_DEVICE float at(int i, DType type) const {
-    if constexpr (!kPacked) return widen(bits[i], type);
-    return widen(bits[i & 2] >> (i % 2 * 16), type == DType::f16 ? DType::f16 : DType::bf16);
-  }
+  [[nodiscard]] QDELTA_DEVICE float at(int i, DType type) const { return widen(bits[i], type); }
 };
 
 /// A lane's share of a vector of K: four keys out of every 128.
-template <int kQuads, bool kPacked>
+template <int kQuads>
 struct Share {
-  FetchedQuad<kPacked> quads[kQuads];
+  FetchedQuad quads[kQuads];
 
   QDELTA_DEVICE static int key(int quad) { return 4 * (kWarp * quad + lane_id()); }
 
@@ -40,7 +30,7 @@ struct Share {
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
       if (key(i) >= static_cast<int>(tensor.shape[3])) continue;
-      quads[i] = {tensor, tensor.offset(row, t, head) + key(i) * (kPacked ? 1 : tensor.strides[3])};
+      quads[i] = {tensor, tensor.offset(row, t, head) + key(i) * tensor.strides[3]};
     }
   }
 
@@ -65,8 +55,12 @@ struct Share {
 struct Alpha {
   float keep, change;
 
-  QDELTA_DEVICE explicit Alpha(float g)
-      : keep(g > -0.25F ? 1 : expf(g)), change(g > -0.25F ? expm1f(g) : 0) {}
+  QDELTA_DEVICE explicit Alpha(float g) {
+    const bool near = fabsf(g) < 0.125F;  // where five terms of the series are enough
+    keep = near ? 1 : __expf(g);
+    change =
+        near ? g + g * g * (1.0F / 2 + g * (1.0F / 6 + g * (1.0F / 24 + g * (1.0F / 120)))) : 0;
+  }
 };
 
 /// A token's vectors, in a warp's own shared memory.
@@ -94,7 +88,7 @@ struct Token {
     }
   }
 
-  QDELTA_DEVICE void set_decay(const Gate& gate, const Share<kQuads, false>& g, int head) {
+  QDELTA_DEVICE void set_decay(const Gate& gate, const Share<kQuads>& g, int head) {
 #pragma unroll
     for (int e = 0; e < 4 * kQuads; ++e) {
       const int key = g.key(e / 4) + e % 4;

@@ -15,6 +15,12 @@ inline constexpr int kMaxKeys = 256;
 inline constexpr Index kShortestChunked = 16;
 /// The most chunks that a sweep holds in shared memory.
 inline constexpr int kMaxStages = 4;
+/// The largest K of the decode kernel, and its warps per block.
+inline constexpr int kMaxDecodeKeys = 128;
+inline constexpr int kDecodeWarps = 4;
+/// Groups of four columns of S in one of those warps, for each layout of the state.
+inline constexpr int kDecodeSideKv = 2;
+inline constexpr int kDecodeSideVk = 2;
 /// Warps per block of the token loop.
 inline constexpr int kStepWarps = 2;
 /// T is kept to twice the precision where the squared norms of its rows average more.
@@ -25,8 +31,8 @@ inline constexpr int kPrepareWarps = 4;
 /// Times, in units of one chunk's by a warpgroup that has a multiprocessor to itself.
 struct Costs {
   double paired_chunk = 1.5;  ///< a chunk by two warpgroups that share one
-  double sweep = 6;           ///< starting and ending a block
-  double compose = 2;         ///< applying one segment's map
+  double sweep = 8;           ///< starting and ending a block
+  double compose = 3;         ///< applying one segment's map
 };
 inline constexpr Costs kCosts;
 inline constexpr Index kMaxSegments = 64;
