@@ -177,7 +177,6 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp)
   const auto column =
       static_cast<int>((blockIdx.x * blockDim.x + threadIdx.x) / kWarp * Decoder::kColumns);
   Decoder decoder(call, static_cast<int>(blockIdx.y), column);
-  ptx::admit_next_kernel();
   ptx::follow_previous_kernel();
   const Sequence sequence = call.bounds.sequence(blockIdx.z);
   if (column >= call.value_dim) return;

@@ -39,13 +39,6 @@ QDELTA_DEVICE void follow_previous_kernel() {
 #endif
 }
 
-/// Lets the next kernel get as far as that.
-QDELTA_DEVICE void admit_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 QDELTA_DEVICE float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

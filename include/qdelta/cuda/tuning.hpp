@@ -17,9 +17,9 @@ inline constexpr Index kShortestChunked = 16;
 inline constexpr int kMaxStages = 4;
 /// The largest K of the decode kernel, and its warps per block.
 inline constexpr int kMaxDecodeKeys = 128;
-inline constexpr int kDecodeWarps = 4;
+inline constexpr int kDecodeWarps = 2;
 /// Groups of four columns of S in one of those warps, for each layout of the state.
-inline constexpr int kDecodeSideKv = 2;
+inline constexpr int kDecodeSideKv = 4;
 inline constexpr int kDecodeSideVk = 2;
 /// Warps per block of the token loop.
 inline constexpr int kStepWarps = 2;

@@ -1,6 +1,6 @@
 """Times qdelta's CUDA kernels beside flash-linear-attention's, and prints Markdown tables.
 
-python bench/cuda/compare.py build/lib/libqdelta_bench_cuda.so [prefill per-key decode accuracy]
+python bench/cuda/beside_fla.py build/lib/libqdelta_bench_cuda.so [prefill per-key decode accuracy]
 """
 
 from __future__ import annotations
