@@ -37,10 +37,10 @@ class Plan {
       tokens += max_of(sequence.length(), 1);
     }
     threads = useful_threads(shape_, tokens, available_threads);
-    const Index like_longest = max_of(tokens, 1) / max_of(longest, 1);
-    choose_cut(problem, double(max_of(tokens, 1)) / double(max_of(longest, 1)));
+    const double like_longest = double(max_of(tokens, 1)) / double(max_of(longest, 1));
+    choose_cut(problem, like_longest);
     // By work, not by count: a prompt's tasks must not go to one thread for having many neighbours.
-    grain = max_of(like_longest * per_sequence() / (threads * kTurnsPerThread), 1);
+    grain = max_of(Index(like_longest) * per_sequence() / (threads * kTurnsPerThread), 1);
   }
 
   [[nodiscard]] Index count() const { return shape_.sequences * per_sequence(); }
