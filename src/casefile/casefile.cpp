@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "casefile/hints.hpp"
@@ -13,35 +12,8 @@
 namespace qdelta::casefile {
 namespace {
 
-struct Field {
-  const char* name;
-  Tensor* tensor;
-};
-
-std::array<Field, 21> fields_of(CaseFile& file) {
-  Case& c = file.problem;
-  Gradients& d = file.gradients;
-  return {{{"q", &c.q},
-           {"k", &c.k},
-           {"v", &c.v},
-           {"g", &c.log_decay},
-           {"beta", &c.beta},
-           {"lambda", &c.lambda},
-           {"x", &c.x},
-           {"initial_state", &c.initial_state},
-           {"cu_seqlens", &c.cu_seqlens},
-           {"o", &file.results.out},
-           {"final_state", &file.results.final_state},
-           {"grad_o", &file.incoming.out},
-           {"grad_final_state", &file.incoming.final_state},
-           {"grad_q", &d.q},
-           {"grad_k", &d.k},
-           {"grad_v", &d.v},
-           {"grad_g", &d.log_decay},
-           {"grad_beta", &d.beta},
-           {"grad_lambda", &d.lambda},
-           {"grad_x", &d.x},
-           {"grad_initial_state", &d.initial_state}}};
+void for_each_tensor(CaseFile& file, const auto& visit) {
+  detail::for_each_stored(file.problem, file.results, file.incoming, file.gradients, visit);
 }
 
 /// The first few names in an archive.
@@ -80,7 +52,8 @@ void take_tensors(CaseFile& file) {
     throw FileError(name + std::string(": missing. A case needs q, k and v, and this file holds ") +
                     (others.empty() ? "no tensor" : others));
   }
-  for (const Field& field : fields_of(file)) *field.tensor = take_tensor(archive, field.name);
+  for_each_tensor(file,
+                  [&](const char* name, Tensor& tensor) { tensor = take_tensor(archive, name); });
   // A misspelt gate would otherwise change the rule in silence.
   if (const std::string others = names_in(archive); !others.empty()) {
     file.notes.push_back("tensors that are no part of a case are not used: " + others);
@@ -148,9 +121,9 @@ CaseFile to_case(Archive archive, const Metadata& overrides) {
 
 Archive to_archive(CaseFile file) {
   put_options(file);
-  for (const Field& field : fields_of(file)) {
-    if (*field.tensor) file.rest.tensors[field.name] = std::move(*field.tensor);
-  }
+  for_each_tensor(file, [&](const char* name, Tensor& tensor) {
+    if (tensor) file.rest.tensors[name] = std::move(tensor);
+  });
   return std::move(file.rest);
 }
 

@@ -1,4 +1,9 @@
 // The checker on callables: what it feeds them, and how it shrinks a failure.
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
 #include <set>
 #include <stdexcept>
 
@@ -6,6 +11,7 @@
 #include "check/checker.hpp"
 #include "check/suspect.hpp"
 #include "qdelta/check/distance.hpp"
+#include "qdelta/check/save.hpp"
 #include "support/scratch.hpp"
 #include "support/test.hpp"
 
@@ -69,6 +75,29 @@ TEST_CASE("a failure shrinks to a small case file that fails in the same way") {
   CHECK(relative_error(file.results.out,
                        Suspect{"transposed-gram", 32}(failing_case(report)).out) == 0);
   CHECK(checked({file.problem, file.results}).diagnosis == "transposed-gram");
+}
+
+TEST_CASE("saving follows a link, writes into a pipe, and leaves no draft") {
+  const Scratch scratch;
+  const Recording recording{generate({.tokens = 1, .key_dim = 2, .value_dim = 2})};
+  write_file(scratch / "target", "old");
+  std::filesystem::create_symlink("target", scratch / "link");
+  save(scratch / "link", recording);
+  CHECK(std::filesystem::is_symlink(scratch / "link"));
+  CHECK(relative_error(casefile::load(scratch / "target").problem.q, recording.inputs.q) == 0);
+
+  REQUIRE(mkfifo((scratch / "pipe").c_str(), 0600) == 0);
+  const int reader = open((scratch / "pipe").c_str(), O_RDONLY | O_NONBLOCK);
+  save(scratch / "pipe", recording);
+  std::string piped(4096, '\0');
+  piped.resize(
+      static_cast<std::size_t>(std::max<Index>(read(reader, piped.data(), piped.size()), 0)));
+  close(reader);
+  CHECK(piped == read_file(scratch / "target"));
+
+  CHECK_THROWS_WITH(save(scratch / "absent/case", recording), contains("No such file"));
+  CHECK_THROWS_WITH(save(scratch / ".", recording), contains("Is a directory"));
+  CHECK(scratch.file_count() == 3);
 }
 
 TEST_CASE("shrinking keeps what the mistake needs") {

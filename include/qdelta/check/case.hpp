@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 
 #include "qdelta/core/backward.hpp"
 
@@ -54,6 +55,42 @@ struct Case {
     return blank;
   }
 };
+
+namespace detail {
+
+/// A tensor under its name in a case file. Stored files hold these names, so none may change.
+template <class Owner>
+using StoredField = std::pair<const char*, Tensor Owner::*>;
+
+inline constexpr StoredField<Case> kInputFields[] = {{"q", &Case::q},
+                                                     {"k", &Case::k},
+                                                     {"v", &Case::v},
+                                                     {"g", &Case::log_decay},
+                                                     {"beta", &Case::beta},
+                                                     {"lambda", &Case::lambda},
+                                                     {"x", &Case::x},
+                                                     {"initial_state", &Case::initial_state},
+                                                     {"cu_seqlens", &Case::cu_seqlens}};
+inline constexpr StoredField<Results> kResultFields[] = {{"o", &Results::out},
+                                                         {"final_state", &Results::final_state}};
+inline constexpr StoredField<Results> kIncomingFields[] = {
+    {"grad_o", &Results::out}, {"grad_final_state", &Results::final_state}};
+inline constexpr StoredField<Gradients> kGradientFields[] = {
+    {"grad_q", &Gradients::q},       {"grad_k", &Gradients::k},
+    {"grad_v", &Gradients::v},       {"grad_g", &Gradients::log_decay},
+    {"grad_beta", &Gradients::beta}, {"grad_lambda", &Gradients::lambda},
+    {"grad_x", &Gradients::x},       {"grad_initial_state", &Gradients::initial_state}};
+
+/// Calls `visit(name, tensor)` for each tensor that a case file can hold, absent ones too.
+void for_each_stored(auto& inputs, auto& results, auto& incoming, auto& gradients,
+                     const auto& visit) {
+  for (const auto& [name, field] : kInputFields) visit(name, inputs.*field);
+  for (const auto& [name, field] : kResultFields) visit(name, results.*field);
+  for (const auto& [name, field] : kIncomingFields) visit(name, incoming.*field);
+  for (const auto& [name, field] : kGradientFields) visit(name, gradients.*field);
+}
+
+}  // namespace detail
 
 /// Runs a case on a host executor, with results of the given type.
 template <Executor Where>

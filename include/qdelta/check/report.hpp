@@ -4,7 +4,6 @@
 #include <cstdio>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "qdelta/check/case.hpp"
@@ -74,13 +73,6 @@ inline std::string printed(const char* format, double value) {
   std::snprintf(text, sizeof text, format, value);
   return text;
 }
-
-/// The gradients under their names in a case file.
-inline constexpr std::pair<const char*, Tensor Gradients::*> kGradientFields[] = {
-    {"grad_q", &Gradients::q},       {"grad_k", &Gradients::k},
-    {"grad_v", &Gradients::v},       {"grad_g", &Gradients::log_decay},
-    {"grad_beta", &Gradients::beta}, {"grad_lambda", &Gradients::lambda},
-    {"grad_x", &Gradients::x},       {"grad_initial_state", &Gradients::initial_state}};
 
 }  // namespace detail
 

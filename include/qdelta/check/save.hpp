@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <fstream>
+#include <random>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -18,30 +19,17 @@ namespace detail {
 
 using NamedTensors = std::vector<std::pair<const char*, const Tensor*>>;
 
-/// Those that are present, under their names in a case file.
+/// Those that are present, the widest types first so that each starts aligned.
 inline NamedTensors tensors_of(const Recording& r) {
-  const Case& c = r.inputs;
-  NamedTensors all{{"q", &c.q},
-                   {"k", &c.k},
-                   {"v", &c.v},
-                   {"g", &c.log_decay},
-                   {"beta", &c.beta},
-                   {"lambda", &c.lambda},
-                   {"x", &c.x},
-                   {"initial_state", &c.initial_state},
-                   {"cu_seqlens", &c.cu_seqlens},
-                   {"o", &r.results.out},
-                   {"final_state", &r.results.final_state},
-                   {"grad_o", &r.incoming.out},
-                   {"grad_final_state", &r.incoming.final_state}};
-  for (const auto& [name, field] : kGradientFields) all.emplace_back(name, &(r.gradients.*field));
-  NamedTensors widest_first;  // so that each starts aligned
+  NamedTensors tensors;
   for (const Index size : {8, 4, 2}) {
-    for (const auto& named : all) {
-      if (*named.second && size_of(named.second->dtype()) == size) widest_first.push_back(named);
-    }
+    for_each_stored(r.inputs, r.results, r.incoming, r.gradients,
+                    [&](const char* name, const Tensor& tensor) {
+                      if (tensor && size_of(tensor.dtype()) == size)
+                        tensors.emplace_back(name, &tensor);
+                    });
   }
-  return widest_first;
+  return tensors;
 }
 
 inline Index bytes_of(const Tensor& tensor) { return tensor.size() * size_of(tensor.dtype()); }
@@ -76,31 +64,44 @@ inline std::string safetensors_header(const Case& c, const CheckOptions& options
   return text.append((8 - text.size() % 8) % 8, ' ');
 }
 
-}  // namespace detail
-
-/// Replaces the file only once the new one is whole. Throws std::runtime_error if it cannot.
-inline void save(const std::filesystem::path& path, const Recording& recording,
-                 const CheckOptions& options = {}) {
+/// Returns the cause of a failure.
+inline std::error_code write_case(const std::filesystem::path& path, const Recording& recording,
+                                  const CheckOptions& options) {
   static_assert(std::endian::native == std::endian::little);
-  const detail::NamedTensors tensors = detail::tensors_of(recording);
-  const std::string header = detail::safetensors_header(recording.inputs, options, tensors);
+  const NamedTensors tensors = tensors_of(recording);
+  const std::string header = safetensors_header(recording.inputs, options, tensors);
   const std::uint64_t header_size = header.size();
-  const std::filesystem::path draft = path.string() + ".partial";
-  std::ofstream file(draft, std::ios::binary);
+  std::ofstream file(path, std::ios::binary);
   const auto write = [&](const void* bytes, Index count) {
     file.write(static_cast<const char*>(bytes), count);
   };
   write(&header_size, 8);
   write(header.data(), std::ssize(header));
-  for (const auto& named : tensors)
-    write(named.second->view().data, detail::bytes_of(*named.second));
+  for (const auto& named : tensors) write(named.second->view().data, bytes_of(*named.second));
   file.close();
+  return {file ? 0 : (errno != 0 ? errno : EIO), std::generic_category()};
+}
+
+}  // namespace detail
+
+/// Replaces the file only once the new one is whole. Throws std::runtime_error if it cannot.
+inline void save(const std::filesystem::path& path, const Recording& recording,
+                 const CheckOptions& options = {}) {
+  namespace fs = std::filesystem;
   std::error_code failure;
-  if (file) std::filesystem::rename(draft, path, failure);
-  if (file && !failure) return;
-  const std::string cause = failure ? failure.message() : std::generic_category().message(errno);
-  std::filesystem::remove(draft, failure);
-  throw std::runtime_error("cannot write " + path.string() + ": " + cause);
+  std::error_code ignored;
+  if (fs::is_other(path, ignored)) {  // a rename would destroy a pipe or a device
+    failure = detail::write_case(path, recording, options);
+  } else {
+    const fs::path target = fs::exists(path, ignored) ? fs::canonical(path) : path;
+    // Tests that run side by side may save to one name.
+    const fs::path draft =
+        target.parent_path() / (".qdelta-" + std::to_string(std::random_device()()) + ".part");
+    failure = detail::write_case(draft, recording, options);
+    if (!failure) fs::rename(draft, target, failure);
+    fs::remove(draft, ignored);
+  }
+  if (failure) throw std::runtime_error("cannot write " + path.string() + ": " + failure.message());
 }
 
 }  // namespace qdelta
