@@ -68,7 +68,7 @@ Matrix<Scalar> chunk_step(const Head<Scalar>& head, const Chunk<Scalar>& c, Matr
 /// What `recurrent` computes, `size` tokens at a time.
 template <class Scalar>
 Matrix<Scalar> chunked(const Head<Scalar>& head, Matrix<Scalar>& state, Index size) {
-  return by_chunks(head, size, [&](const Head<Scalar>& part) {
+  return detail::by_chunks(head, size, [&](const Head<Scalar>& part) {
     return chunk_step(part, chunk_matrices(part), state);
   });
 }

@@ -8,6 +8,22 @@
 #include "qdelta/core/error.hpp"
 #include "qdelta/reference/by_chunks.hpp"
 
+namespace qdelta::detail {
+
+/// (I + sl(B M))⁻¹ B R, by forward substitution. B is Diag(β), and sl the strictly lower part.
+template <class Scalar>
+reference::Matrix<Scalar> solve_lower(const reference::Vector<Scalar>& beta,
+                                      const reference::Matrix<Scalar>& m,
+                                      reference::Matrix<Scalar> r) {
+  for (Index i = 0; i < r.rows(); ++i) {
+    for (Index j = 0; j < i; ++j) r.row(i) -= m(i, j) * r.row(j);
+    r.row(i) *= beta(i);
+  }
+  return r;
+}
+
+}  // namespace qdelta::detail
+
 namespace qdelta::reference {
 
 /// Each takes one formula as arXiv 2606.08804v1 prints it. With none, the form is exact.
@@ -29,16 +45,6 @@ struct PaperChunk {
   Matrix<Scalar> out;    ///< C × V: scale · (D_γ Q S + (H ⊙ Q Kᵀ) Z)
   Matrix<Scalar> state;  ///< K × V: γ_C S + (Diag(γ_C / γ) K)ᵀ Z
 };
-
-/// (I + sl(B M))⁻¹ B R, by forward substitution.
-template <class Scalar>
-Matrix<Scalar> solve_lower(const Vector<Scalar>& beta, const Matrix<Scalar>& m, Matrix<Scalar> r) {
-  for (Index i = 0; i < r.rows(); ++i) {
-    for (Index j = 0; j < i; ++j) r.row(i) -= m(i, j) * r.row(j);
-    r.row(i) *= beta(i);
-  }
-  return r;
-}
 
 /// All of `head`, at least one token with one decay each, as one chunk from the K × V `state`.
 template <class Scalar>
@@ -66,8 +72,8 @@ PaperChunk<Scalar> paper_chunk(const Head<Scalar>& head, const Matrix<Scalar>& s
   const M k_t = head.k.transpose();
   c.gram = head.x * k_t;
   if (misprints.transposed_gram) c.gram.transposeInPlace();
-  c.w = solve_lower<Scalar>(head.beta, c.gram, head.x);
-  c.u = solve_lower<Scalar>(head.beta, c.h.cwiseProduct(c.gram), head.v);
+  c.w = detail::solve_lower<Scalar>(head.beta, c.gram, head.x);
+  c.u = detail::solve_lower<Scalar>(head.beta, c.h.cwiseProduct(c.gram), head.v);
   c.z = c.u - c.gamma.asDiagonal() * M(c.w * state);
 
   const M entering = misprints.untransposed_state ? M(state.transpose()) : state;
@@ -82,7 +88,7 @@ PaperChunk<Scalar> paper_chunk(const Head<Scalar>& head, const Matrix<Scalar>& s
 template <class Scalar>
 Matrix<Scalar> paper_chunked(const Head<Scalar>& head, Matrix<Scalar>& state, Index size,
                              const Misprints& misprints = {}) {
-  return by_chunks(head, size, [&](const Head<Scalar>& part) {
+  return detail::by_chunks(head, size, [&](const Head<Scalar>& part) {
     const PaperChunk<Scalar> c = paper_chunk(part, state, misprints);
     state = c.state;
     return c.out;

@@ -26,7 +26,7 @@ reference::Matrix<Real> transposed_gram(reference::Head<Real> head) {
 template <class Real>
 reference::Matrix<Real> transposed_gram_chunked(const reference::Head<Real>& head,
                                                 reference::Matrix<Real>& state, Index size) {
-  return reference::by_chunks(head, size, [&](const reference::Head<Real>& part) {
+  return by_chunks(head, size, [&](const reference::Head<Real>& part) {
     reference::Chunk<Real> matrices = reference::chunk_matrices(part);
     matrices.a = transposed_gram(part);
     return reference::chunk_step(part, matrices, state);

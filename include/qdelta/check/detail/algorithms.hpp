@@ -36,7 +36,7 @@ inline Algorithm in_order(const std::vector<Stage>& stages) {
 /// `step` on each run of `size` tokens.
 inline Algorithm in_chunks(Index size, Algorithm step) {
   return [size, step = std::move(step)](const Head& head, Mat& state) {
-    return reference::by_chunks(head, size, [&](const Head& part) { return step(part, state); });
+    return by_chunks(head, size, [&](const Head& part) { return step(part, state); });
   };
 }
 
@@ -75,7 +75,7 @@ inline Algorithm reading_transpose(Algorithm step) {
 inline Algorithm forgetting_between_chunks(Index size) {
   return [size](const Head& head, Mat& state) {
     bool first = true;
-    return reference::by_chunks(head, size, [&](const Head& part) {
+    return by_chunks(head, size, [&](const Head& part) {
       if (!std::exchange(first, false)) state.setZero();
       return reference::recurrent(part, state);
     });

@@ -86,8 +86,8 @@ class HeadNoise {
     Mat moved = initial;
     listen(honest_token_loop(head, moved, a), moved);
     moved = initial;
-    listen(reference::by_chunks(with_gate_noise(head, a), kHonestChunk,
-                                [&](const Head& part) { return honest_chunk(part, moved, a); }),
+    listen(by_chunks(with_gate_noise(head, a), kHonestChunk,
+                     [&](const Head& part) { return honest_chunk(part, moved, a); }),
            moved);
     capped = limit(0, rows.size() - 1);
     capped = limit(rows.size() - 1, rows.size()) || capped;
