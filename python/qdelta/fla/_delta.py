@@ -2,35 +2,32 @@
 
 from typing import Any
 
-from qdelta._call import Array, ArrayT, Call, Method, StateLayout, Variant, bad
+from qdelta._call import Array, ArrayT, Call, Method, Variant, bad
 from qdelta._kernels import backend_of
 from qdelta.fla._options import beta_fields, decay_fields, evaluate, refuse, take_keywords
 
 
-def _call(
+def _run(
     q: Any,
     k: Any,
     v: Any,
     gates: dict[str, Any],
-    state: Any,
-    bounds: Any,
     scale: float | None,
+    state: Any,
+    output_final_state: bool,
     l2norm: bool,
+    bounds: Any,
     method: Method,
-    layout: StateLayout = "kv",
-) -> Call:
-    return Call(
-        q,
-        k,
-        v,
-        initial_state=state,
-        cu_seqlens=bounds,
-        scale=scale,
-        l2norm=l2norm,
-        state_layout=layout,
-        method=method,
-        **gates,
-    )
+    state_v_first: bool = False,
+    keywords: dict[str, Any] | None = None,
+) -> tuple[Any, Any]:
+    """What every function here ends in. `gates` has the other fields of the Call."""
+    layout = take_keywords(keywords, state_v_first)
+    call = Call(
+        q, k, v, initial_state=state, cu_seqlens=bounds, scale=scale, l2norm=l2norm,
+        state_layout=layout, method=method, **gates,
+    )  # fmt: skip
+    return evaluate(call, output_final_state)
 
 
 def _total_decay(g: Any, gk: Any) -> Any:
@@ -62,11 +59,10 @@ def chunk_gated_delta_rule(
     in_kernel = kwargs.pop("use_gate_in_kernel", False)
     gates = decay_fields(g, in_kernel, kwargs.pop("A_log", None), kwargs.pop("dt_bias", None))
     gates |= beta_fields(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    layout = take_keywords(kwargs, state_v_first)
-    call = _call(
-        q, k, v, gates, initial_state, cu_seqlens, scale, use_qk_l2norm_in_kernel, "auto", layout
-    )
-    return evaluate(call, output_final_state)
+    return _run(
+        q, k, v, gates, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        cu_seqlens, "auto", state_v_first, kwargs,
+    )  # fmt: skip
 
 
 def fused_recurrent_gated_delta_rule(
@@ -98,20 +94,10 @@ def fused_recurrent_gated_delta_rule(
         g = gk if g is None else _total_decay(g, gk)
     gates = decay_fields(g, use_gate_in_kernel, A_log, dt_bias)
     gates |= beta_fields(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    layout = take_keywords(kwargs, state_v_first)
-    call = _call(
-        q,
-        k,
-        v,
-        gates,
-        initial_state,
-        cu_seqlens,
-        scale,
-        use_qk_l2norm_in_kernel,
-        "recurrent",
-        layout,
-    )
-    return evaluate(call, output_final_state)
+    return _run(
+        q, k, v, gates, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        cu_seqlens, "recurrent", state_v_first, kwargs,
+    )  # fmt: skip
 
 
 def chunk_delta_rule(
@@ -129,11 +115,10 @@ def chunk_delta_rule(
 ) -> tuple[ArrayT, Any]:
     """DeltaNet."""
     gates = beta_fields(beta, v)
-    layout = take_keywords(kwargs)
-    call = _call(
-        q, k, v, gates, initial_state, cu_seqlens, scale, use_qk_l2norm_in_kernel, "auto", layout
-    )
-    return evaluate(call, output_final_state)
+    return _run(
+        q, k, v, gates, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        cu_seqlens, "auto", keywords=kwargs,
+    )  # fmt: skip
 
 
 def fused_recurrent_delta_rule(
@@ -149,10 +134,10 @@ def fused_recurrent_delta_rule(
 ) -> tuple[ArrayT, Any]:
     """DeltaNet, token by token."""
     gates = beta_fields(beta, v)
-    call = _call(
-        q, k, v, gates, initial_state, cu_seqlens, scale, use_qk_l2norm_in_kernel, "recurrent"
-    )
-    return evaluate(call, output_final_state)
+    return _run(
+        q, k, v, gates, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        cu_seqlens, "recurrent",
+    )  # fmt: skip
 
 
 def chunk_kda(
@@ -185,11 +170,10 @@ def chunk_kda(
     a_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
     gates = decay_fields(g, use_gate_in_kernel, a_log, dt_bias, lower_bound)
     gates |= beta_fields(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    layout = take_keywords(kwargs, state_v_first)
-    call = _call(
-        q, k, v, gates, initial_state, cu_seqlens, scale, use_qk_l2norm_in_kernel, "auto", layout
-    )
-    return evaluate(call, output_final_state)
+    return _run(
+        q, k, v, gates, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        cu_seqlens, "auto", state_v_first, kwargs,
+    )  # fmt: skip
 
 
 def fused_recurrent_kda(
@@ -215,20 +199,10 @@ def fused_recurrent_kda(
     """Kimi Delta Attention, token by token."""
     gates = decay_fields(g, use_gate_in_kernel, A_log, dt_bias, lower_bound)
     gates |= beta_fields(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    layout = take_keywords(kwargs, state_v_first)
-    call = _call(
-        q,
-        k,
-        v,
-        gates,
-        initial_state,
-        cu_seqlens,
-        scale,
-        use_qk_l2norm_in_kernel,
-        "recurrent",
-        layout,
-    )
-    return evaluate(call, output_final_state)
+    return _run(
+        q, k, v, gates, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        cu_seqlens, "recurrent", state_v_first, kwargs,
+    )  # fmt: skip
 
 
 def chunk_qdelta_rule(
@@ -252,8 +226,10 @@ def chunk_qdelta_rule(
     trained with theirs, pass `variant="transposed-gram"`.
     """
     gates = {"g": g, "beta": beta, "lam": lq, "rule": "qdelta", "variant": variant}
-    call = _call(q, k, v, gates, initial_state, cu_seqlens, scale, use_qk_l2norm_in_kernel, "auto")
-    return evaluate(call, output_final_state)
+    return _run(
+        q, k, v, gates, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        cu_seqlens, "auto",
+    )  # fmt: skip
 
 
 def fused_recurrent_qdelta_rule(
@@ -271,7 +247,7 @@ def fused_recurrent_qdelta_rule(
 ) -> tuple[ArrayT, Any]:
     """Q-Delta, token by token."""
     gates = {"g": g, "beta": beta, "lam": lq, "rule": "qdelta"}
-    call = _call(
-        q, k, v, gates, initial_state, cu_seqlens, scale, use_qk_l2norm_in_kernel, "recurrent"
-    )
-    return evaluate(call, output_final_state)
+    return _run(
+        q, k, v, gates, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        cu_seqlens, "recurrent",
+    )  # fmt: skip

@@ -141,7 +141,7 @@ def chunk_gla(
     cu_seqlens_cpu: Array | None = None,
 ) -> tuple[ArrayT, Any]:
     """Gated linear attention: a decay per key."""
-    layout = take_keywords({}, state_v_first)
+    layout = take_keywords(None, state_v_first)
     call = _call(q, k, v, g, initial_state, cu_seqlens, scale, "auto", layout)
     return evaluate(call, output_final_state)
 

@@ -12,7 +12,7 @@ def refuse(**options: Any) -> None:
             raise NotImplementedError(f"qdelta.fla does not implement {name}")
 
 
-def take_keywords(keywords: dict[str, Any], state_v_first: bool = False) -> StateLayout:
+def take_keywords(keywords: dict[str, Any] | None, state_v_first: bool = False) -> StateLayout:
     """Deals with what FLA takes through **kwargs, and returns the layout of the states."""
     if keywords:
         refuse(head_first=keywords.pop("head_first", None))
