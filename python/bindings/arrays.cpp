@@ -1,10 +1,11 @@
 // nb::ndarray is not used to read arrays: it has no type for NumPy's bfloat16, and torch's
-// __dlpack__ method, which it calls, takes ten times as long as the function used here.
+// __dlpack__ method, which it calls, takes longer than a whole small call does here.
 #include "arrays.hpp"
 
 #include <nanobind/ndarray.h>
 
 #include <array>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -27,15 +28,20 @@ struct ArrayInterface {
   void* data;
 };
 
-/// `module.name`, looked up once and kept for the life of the process.
-nb::handle imported(nb::handle& kept, const char* module, const char* name) {
-  if (!kept.is_valid()) kept = nb::object(nb::module_::import_(module).attr(name)).release();
-  return kept;
-}
+/// DLPack's table of C functions, as far as it is used. An array type offers it in a capsule.
+struct ExchangeApi {
+  static constexpr std::uint32_t kMajor = 1;
 
-bool is_numpy(nb::handle array) {
-  static nb::handle type;
-  return nb::isinstance(array, imported(type, "numpy", "ndarray"));
+  std::uint32_t major;
+  std::uint32_t minor;
+  const void* older_version;
+  void (*unused[3])();
+  int (*describe)(PyObject* array, nb::dlpack::dltensor* description);  ///< may be null
+};
+
+/// Unlike isinstance, it never calls into Python.
+bool has_type(nb::handle object, nb::handle type) {
+  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
 }
 
 bool is_torch(nb::handle array) {
@@ -45,7 +51,7 @@ bool is_torch(nb::handle array) {
     const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
     if (!torch.is_valid() || torch.is_none()) return false;
   }
-  return nb::isinstance(array, imported(type, "torch", "Tensor"));
+  return has_type(array, imported(type, "torch", "Tensor"));
 }
 
 std::string attribute_text(nb::handle object, const char* name) {
@@ -81,7 +87,37 @@ const Content& content_of(nb::handle capsule, const char* label) {
   return *static_cast<const Content*>(content);
 }
 
+/// Null if torch has no such function. It takes a tenth as long as `to_dlpack`.
+auto find_torch_describe() -> decltype(ExchangeApi::describe) {
+  const nb::object capsule = nb::getattr(nb::module_::import_("torch").attr("Tensor"),
+                                         "__dlpack_c_exchange_api__", nb::none());
+  constexpr const char* kLabel = "dlpack_exchange_api";
+  if (PyCapsule_IsValid(capsule.ptr(), kLabel) == 0) return nullptr;
+  const auto& api = content_of<ExchangeApi>(capsule, kLabel);
+  return api.major == ExchangeApi::kMajor ? api.describe : nullptr;
+}
+
+/// Describes a torch tensor, and returns what keeps the description valid.
+nb::object describe_torch(nb::handle tensor, nb::dlpack::dltensor& description) {
+  // Not set by a static's initialiser, whose lock could deadlock with the GIL.
+  static std::optional<decltype(ExchangeApi::describe)> describe;
+  if (!describe) describe = find_torch_describe();
+  if (*describe != nullptr) {
+    if ((*describe)(tensor.ptr(), &description) != 0) throw nb::python_error();
+    return nb::borrow(tensor);
+  }
+  static nb::handle to_dlpack;
+  nb::object capsule = imported(to_dlpack, "torch.utils.dlpack", "to_dlpack")(tensor);
+  description = content_of<nb::dlpack::dltensor>(capsule, "dltensor");
+  return capsule;
+}
+
 }  // namespace
+
+bool is_numpy(nb::handle array) {
+  static nb::handle type;
+  return has_type(array, imported(type, "numpy", "ndarray"));
+}
 
 Arrays::Arrays() {
   constexpr std::size_t kUsualCount = 20;
@@ -124,14 +160,13 @@ MutableView Arrays::view_of_numpy(const char* name, nb::handle array, bool writa
 }
 
 MutableView Arrays::view_of_torch(const char* name, nb::handle tensor) {
-  static nb::handle to_dlpack;
+  nb::dlpack::dltensor from;
   try {
-    owners_.push_back(imported(to_dlpack, "torch.utils.dlpack", "to_dlpack")(tensor));
+    owners_.push_back(describe_torch(tensor, from));
   } catch (const nb::python_error& error) {
     throw Error(name, "a dense tensor in host or CUDA memory",
                 std::string("one that torch cannot export: ") + nb::str(error.value()).c_str());
   }
-  const auto& from = content_of<nb::dlpack::dltensor>(owners_.back(), "dltensor");
   using Code = nb::dlpack::dtype_code;
   const auto code = static_cast<Code>(from.dtype.code);
   const std::optional<DType> type =

@@ -29,6 +29,8 @@ class Arrays {
   int cuda_device_ = -1;
 };
 
+bool is_numpy(nb::handle array);
+
 /// A NumPy array that owns the tensor, or None if that is absent. bf16 comes as its uint16 bits.
 nb::object to_numpy(Tensor tensor);
 

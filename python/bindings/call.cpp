@@ -11,7 +11,8 @@ Call::Call(const nb::tuple& fields) {
   };
   inputs.q = arrays.read("q", next());
   inputs.k = arrays.read("k", next());
-  inputs.v = arrays.read("v", next());
+  v = next();
+  inputs.v = arrays.read("v", v);
   inputs.log_decay = arrays.read("g", next());
   inputs.beta = arrays.read("beta", next());
   inputs.lambda = arrays.read("lam", next());

@@ -13,6 +13,7 @@ struct Call {
   explicit Call(const nb::tuple& fields);
 
   Arrays arrays;  ///< keeps the views alive, and takes more
+  nb::object v;   ///< the array itself, which new results take after
   Inputs inputs;
   States states;  ///< with `initial` and `layout`
   Options options;

@@ -7,6 +7,7 @@
 #include "cuda.hpp"
 #include "qdelta/core/backward.hpp"
 #include "reference.hpp"
+#include "results.hpp"
 #include "runtime/runtime.hpp"
 
 namespace qdelta::python {
@@ -39,18 +40,26 @@ void on_executor(const Call& call, nb::handle threads, std::uintptr_t stream, co
   }
 }
 
-void run_forward(const nb::tuple& fields, nb::handle out, nb::handle final_state, nb::handle slots,
-                 nb::handle snapshots, nb::handle snapshot_every, nb::handle threads,
-                 std::uintptr_t stream) {
+/// Returns the output and the final state. They are made here if `out` is None, and if
+/// `final_state` is True.
+nb::tuple run_forward(const nb::tuple& fields, nb::handle out, nb::handle final_state,
+                      nb::handle slots, nb::handle snapshots, nb::handle snapshot_every,
+                      nb::handle threads, std::uintptr_t stream) {
   Call call(fields);
-  call.states.final = call.arrays.write("final_state", final_state);
+  const auto given = [&](const char* name, nb::handle array) {
+    return Result{nb::borrow(array), call.arrays.write(name, array)};
+  };
+  const Result output = out.is_none() ? new_output(call) : given("out", out);
+  const Result state =
+      final_state.is(Py_True) ? new_state(call) : given("final_state", final_state);
+  call.states.final = state.view;
   call.states.slots = call.arrays.read("slots", slots);
   call.states.snapshots = call.arrays.write("snapshots", snapshots);
   call.states.snapshot_every = scalar<Index>("snapshot_every", snapshot_every, "an integer");
-  const MutableView output = call.arrays.write("out", out);
   on_executor(call, threads, stream, [&](auto&& executor) {
-    qdelta::forward(executor, call.inputs, call.states, output, call.options);
+    qdelta::forward(executor, call.inputs, call.states, output.view, call.options);
   });
+  return nb::make_tuple(output.array, state.array);
 }
 
 /// `gradients` has an array or None for each field of `InputGradients`.

@@ -1,4 +1,4 @@
-// How a source file adds its functions to qdelta._native.
+// How a source file adds its functions to qdelta._native, and finds those of other modules.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -11,5 +11,11 @@ namespace nb = nanobind;
 struct Binding {
   explicit Binding(void (*bind)(nb::module_&));
 };
+
+/// `module.name`, looked up once and kept for the life of the process.
+inline nb::handle imported(nb::handle& kept, const char* module, const char* name) {
+  if (!kept.is_valid()) kept = nb::object(nb::module_::import_(module).attr(name)).release();
+  return kept;
+}
 
 }  // namespace qdelta::python

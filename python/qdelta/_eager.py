@@ -8,8 +8,6 @@ from torch import Tensor
 from qdelta import _native
 from qdelta._call import DIFFERENTIABLE, Call, fields, result_shapes
 
-_LARGE_BYTES = 4 << 20
-
 
 def state_dtype(call: Call) -> torch.dtype:
     initial = call.initial_state
@@ -18,6 +16,7 @@ def state_dtype(call: Call) -> torch.dtype:
 
 
 def blank_results(call: Call, final_state: bool) -> tuple[Tensor, Tensor | None]:
+    """For tracers: tensors like those that the extension makes."""
     out_shape, state_shape = result_shapes(call)
     state = call.v.new_empty(*state_shape, dtype=state_dtype(call)) if final_state else None
     return call.v.new_empty(*out_shape), state
@@ -30,12 +29,6 @@ def blank_gradients(call: Call, wanted: Sequence[bool]) -> list[Tensor | None]:
     ]
 
 
-def _prepare_pages(results: Sequence[Tensor | None]) -> None:
-    for tensor in results:
-        if tensor is not None and tensor.nbytes >= _LARGE_BYTES:
-            _native.prefer_huge_pages(tensor)
-
-
 def _threads_and_stream(call: Call) -> tuple[int, int]:
     if call.q.is_cuda:
         # torch.cuda.current_stream builds an object that takes longer than a decode step.
@@ -44,24 +37,26 @@ def _threads_and_stream(call: Call) -> tuple[int, int]:
 
 
 def forward(call: Call, final_state: bool) -> tuple[Tensor, Tensor | None]:
-    results = blank_results(call, final_state)
-    _prepare_pages(results)
-    _native.forward(call, *results, None, None, 1, *_threads_and_stream(call))
-    return results
+    threads, stream = _threads_and_stream(call)
+    return _native.forward(call, None, final_state or None, None, None, 1, threads, stream)
 
 
 def advance(
-    call: Call, slots: Tensor | None, snapshots: Tensor | None, snapshot_every: int, out: Tensor
-) -> None:
-    _native.forward(
-        call, out, call.initial_state, slots, snapshots, snapshot_every, *_threads_and_stream(call)
+    call: Call, slots: Tensor | None, snapshots: Tensor | None, every: int, out: Tensor | None
+) -> Tensor:
+    threads, stream = _threads_and_stream(call)
+    out, _ = _native.forward(
+        call, out, call.initial_state, slots, snapshots, every, threads, stream
     )
+    return out
 
 
 def backward(
     call: Call, grad_out: Tensor | None, grad_final_state: Tensor | None, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     gradients = blank_gradients(call, wanted)
-    _prepare_pages(gradients)
+    for gradient in gradients:
+        if gradient is not None:
+            _native.prefer_huge_pages(gradient)
     _native.backward(call, grad_out, grad_final_state, tuple(gradients), *_threads_and_stream(call))
     return gradients

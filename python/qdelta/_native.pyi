@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,18 +13,19 @@ has_cuda: bool
 class Error(ValueError): ...
 
 def instruction_set() -> str: ...
+def are_plain(tensors: tuple[Any, ...], types: tuple[type, ...], recording: bool, /) -> bool: ...
 def prefer_huge_pages(tensor: Array, /) -> None: ...
 def forward(
     call: Call,
-    out: Array,
-    final_state: Array | None,
+    out: Array | None,
+    final_state: Array | Literal[True] | None,
     slots: Array | None,
     snapshots: Array | None,
     snapshot_every: int,
     threads: int,
     stream: int,
     /,
-) -> None: ...
+) -> tuple[Any, Any]: ...
 def backward(
     call: Call,
     grad_out: Array | None,

@@ -5,15 +5,7 @@ from typing import Any
 import numpy as np
 
 from qdelta import _native
-from qdelta._call import (
-    DIFFERENTIABLE,
-    RAW_GATES,
-    TENSORS,
-    Call,
-    fields,
-    require_arrays,
-    result_shapes,
-)
+from qdelta._call import DIFFERENTIABLE, RAW_GATES, TENSORS, Call, fields, require_arrays
 
 library = np
 
@@ -24,29 +16,15 @@ def _require_numpy(call: Call, **others: Any) -> None:
             require_arrays(call, np.ndarray, "a NumPy array", **others)
 
 
-def state_dtype(call: Call) -> Any:
-    initial = call.initial_state
-    wide = call.v.itemsize == 8 or (initial is not None and initial.itemsize == 8)
-    return np.float64 if wide else np.float32
-
-
 def forward(call: Call, final_state: bool) -> tuple[Any, Any]:
     _require_numpy(call)
-    out_shape, state_shape = result_shapes(call)
-    out = np.empty(out_shape, call.v.dtype)
-    state = np.empty(state_shape, state_dtype(call)) if final_state else None
-    _native.forward(call, out, state, None, None, 1, call.threads, 0)
-    return out, state
+    return _native.forward(call, None, final_state or None, None, None, 1, call.threads, 0)
 
 
 def advance(call: Call, slots: Any, snapshots: Any, snapshot_every: int, out: Any) -> Any:
     _require_numpy(call, slots=slots, snapshots=snapshots, out=out)
-    if out is None:
-        out = np.empty(result_shapes(call)[0], call.v.dtype)
-    _native.forward(
-        call, out, call.initial_state, slots, snapshots, snapshot_every, call.threads, 0
-    )
-    return out
+    state = call.initial_state
+    return _native.forward(call, out, state, slots, snapshots, snapshot_every, call.threads, 0)[0]
 
 
 def backward(call: Call, grad_out: Any, grad_final_state: Any) -> list[Any]:

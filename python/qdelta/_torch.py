@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from qdelta import _eager, ops
+from qdelta import _eager, _native, ops
 from qdelta._call import (
     DIFFERENTIABLE,
     OPTIONS,
@@ -38,15 +38,8 @@ def _unwatched(call: Call, *others: Any) -> bool:
         or call.q.is_meta
     ):
         return False
-    recording = torch.is_grad_enabled()
-    for tensor in fields(call, TENSORS) + fields(call, RAW_GATES) + others:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES
-            or (recording and tensor.requires_grad)
-            or tensor.is_neg()
-        ):
-            return False
-    return True
+    tensors = call[TENSORS] + call[RAW_GATES] + others
+    return _native.are_plain(tensors, _PLAIN_TYPES, torch.is_grad_enabled())
 
 
 def _tangent(tensor: Tensor) -> Any:
@@ -77,8 +70,7 @@ def advance(call: Call, slots: Any, snapshots: Any, snapshot_every: int, out: An
     unwatched = _unwatched(call, slots, snapshots, out)
     written = [tensor for tensor in (call.initial_state, snapshots, out) if tensor is not None]
     if unwatched:
-        out = call.v.new_empty(*result_shapes(call)[0]) if out is None else out
-        _eager.advance(call, slots, snapshots, snapshot_every, out)
+        out = _eager.advance(call, slots, snapshots, snapshot_every, out)
         torch.autograd.graph.increment_version(written)
         return out
     arguments = _operator_arguments(call, slots=slots, snapshots=snapshots, out=out)

@@ -70,6 +70,16 @@ def test_half_precision(dtype, rounding):
     assert np.array_equal(numpy_out.astype(np.float32), out.float().numpy())
 
 
+@pytest.mark.parametrize("kind", [dict, as_numpy], ids=["torch", "numpy"])
+@pytest.mark.parametrize("wide", ["q", "v", "initial_state"])
+def test_the_state_is_float64_only_if_v_or_the_initial_state_is(kind, wide):
+    case = single(make_case())
+    case[wide] = case[wide].double()
+    out, state = qdelta.forward(**kind(case))
+    assert (out.itemsize, state.itemsize) == (8 if wide == "v" else 4, 4 if wide == "q" else 8)
+    assert_near((out, state), oracle(**case))
+
+
 def test_strides():
     case = single(make_case())
     want = qdelta.forward(**case)

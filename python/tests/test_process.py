@@ -1,7 +1,8 @@
-"""Imports, threads and forks."""
+"""Imports, threads, forks and memory."""
 
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -31,6 +32,16 @@ except qdelta.Error as error:
     ]
 
 
+def test_a_torch_without_dlpacks_table_of_functions():
+    script = """
+import torch, qdelta
+del torch.Tensor.__dlpack_c_exchange_api__
+ones = torch.ones(1, 3, 1, 8)[..., ::2]
+print(qdelta.forward(ones, ones, ones)[0][0, :, 0, 0].tolist())
+"""
+    assert run_python("-c", script).strip() == "[2.0, 4.0, 6.0]"
+
+
 def test_calls_from_several_threads():
     cases = [single(make_case(tokens=30 + 17 * n, dims=(32, 16 + n))) for n in range(4)]
 
@@ -55,13 +66,23 @@ def test_the_gil_is_released():
     assert seen_halfway
 
 
+def test_running_out_of_memory_is_an_exception():
+    one = np.ones((1, 1, 1, 1), np.float32)
+    keys = np.broadcast_to(one, (1, 1, 1, 2**46))
+    # Without a final state the results are small, and it is the kernel's scratch that fails.
+    with pytest.raises(MemoryError, match="bad_alloc"):
+        qdelta.fla.chunk_linear_attn(keys, keys, one, normalize=False)
+    assert qdelta.forward(one, one, one)[0].item() == 1
+
+
 def test_no_reference_is_leaked():
     for case in (make_case(), as_numpy(make_case())):
-        before = sys.getrefcount(case["q"])
-        qdelta.forward(**case)
+        before = sys.getrefcount(case["q"]), sys.getrefcount(case["v"])
+        results = [weakref.ref(result) for result in qdelta.forward(**case)]
+        assert [result() for result in results] == [None, None]
         with pytest.raises(qdelta.Error):
             qdelta.forward(**case, rule="gdn")
-        after = sys.getrefcount(case["q"])
+        after = sys.getrefcount(case["q"]), sys.getrefcount(case["v"])
         assert after == before
 
 
