@@ -63,6 +63,10 @@ struct Register {
 /// Loads a case, and prints its notes on standard error.
 casefile::CaseFile load_case(const std::string& path, const casefile::Metadata& overrides);
 
+/// Refuses an `output`, given by `flag`, that would take the place of the file `kept`.
+void require_another_file(const char* flag, const std::string& output, const std::string& kept,
+                          const char* what_is_kept);
+
 /// Prints the cause of a failure on standard error, and returns it.
 std::string report(const std::exception& error);
 

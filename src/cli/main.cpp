@@ -2,6 +2,8 @@
 #include <CLI/CLI.hpp>
 #include <charconv>
 #include <csignal>
+#include <cstdio>
+#include <filesystem>
 #include <iostream>
 #include <map>
 
@@ -60,7 +62,9 @@ int dispatch(int argc, char** argv) {
     return app.exit(error) == 0 ? kSuccess : kBadInput;
   }
   const int code = commands().at(app.get_subcommands().front()->get_name()).command->run();
-  if (!std::cout.flush()) throw casefile::FileError("cannot write to standard output");
+  // Only stdout's error flag remembers a flush that failed earlier.
+  if (!std::cout.flush() || std::ferror(stdout) != 0)
+    throw casefile::FileError("cannot write to standard output");
   return code;
 }
 
@@ -132,6 +136,17 @@ casefile::CaseFile load_case(const std::string& path, const casefile::Metadata& 
     std::cerr << "qdelta: " << casefile::printable(path) << ": note: " << note << '\n';
   }
   return file;
+}
+
+void require_another_file(const char* flag, const std::string& output, const std::string& kept,
+                          const char* what_is_kept) {
+  namespace fs = std::filesystem;
+  std::error_code missing;
+  if (output.empty() || kept.empty() || fs::is_other(output, missing)) return;
+  const auto plain = [](const fs::path& path) { return fs::absolute(path).lexically_normal(); };
+  if (!fs::equivalent(output, kept, missing) && plain(output) != plain(kept)) return;
+  throw Error(flag, std::string("another file, because ") + what_is_kept + " would be lost",
+              casefile::printable(output));
 }
 
 std::string report(const std::exception& error) {

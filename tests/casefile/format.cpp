@@ -11,14 +11,8 @@ namespace {
 
 using namespace std::string_literals;
 using test::contains;
-
-std::string length_field(std::uint64_t length) {
-  return {reinterpret_cast<const char*>(&length), sizeof length};
-}
-
-std::string file_of(const std::string& header, const std::string& data = {}) {
-  return length_field(header.size()) + header + data;
-}
+using test::length_field;
+using test::safetensors_bytes;
 
 std::string entry(const std::string& name, const std::string& dtype, const std::string& shape,
                   const std::string& offsets) {
@@ -39,7 +33,7 @@ std::string bytes_of(const Archive& archive) {
 
 /// No metadata, a header of odd length, and a one-byte tensor that leaves the rest unaligned.
 std::string untidy_file() {
-  return file_of(
+  return safetensors_bytes(
       "{" + entry("mask", "BOOL", "[1]", "[0,1]") + "," + entry("single", "F32", "[1,2]", "[1,9]") +
           "," + entry("brain", "BF16", "[1]", "[9,11]") + "," +
           entry("half", "F16", "[1]", "[11,13]") + "," + entry("step", "I32", "[]", "[13,17]") +
@@ -81,8 +75,8 @@ TEST_CASE("a written file has no gaps, and each tensor is aligned for its type")
 }
 
 TEST_CASE("metadata may be null, or hold values that are not strings") {
-  CHECK(parse(file_of(R"({"__metadata__":null})")).metadata.empty());
-  CHECK(parse(file_of(R"({"__metadata__":{"l2norm":true,"scale":0.5}})")).metadata ==
+  CHECK(parse(safetensors_bytes(R"({"__metadata__":null})")).metadata.empty());
+  CHECK(parse(safetensors_bytes(R"({"__metadata__":{"l2norm":true,"scale":0.5}})")).metadata ==
         Metadata{{"l2norm", "true"}, {"scale", "0.5"}});
 }
 
@@ -124,7 +118,7 @@ TEST_CASE("a faulty header is refused with its cause") {
       {R"({"a":)" + std::string(1'000'000, '['), "nested too deeply"}};
   for (const auto& fault : faults) {
     CAPTURE(fault.first.substr(0, 200));
-    const std::string bytes = file_of(fault.first, std::string(16, '\0'));
+    const std::string bytes = safetensors_bytes(fault.first, std::string(16, '\0'));
     CHECK_THROWS_AS(parse(bytes), FileError);
     CHECK_THROWS_WITH(parse(bytes), contains(fault.second));
   }
@@ -132,8 +126,8 @@ TEST_CASE("a faulty header is refused with its cause") {
 
 TEST_CASE("a header may be as long as the limit, and no longer") {
   std::string header = "{}" + std::string(kMaxHeaderBytes - 2, ' ');
-  CHECK(parse(file_of(header)).tensors.empty());
-  CHECK_THROWS_WITH(parse(file_of(header + ' ')), contains("header too large"));
+  CHECK(parse(safetensors_bytes(header)).tensors.empty());
+  CHECK_THROWS_WITH(parse(safetensors_bytes(header + ' ')), contains("header too large"));
   CHECK_THROWS_WITH(parse(length_field(~0ULL) + "{}"), contains("header too large"));
 }
 
@@ -145,7 +139,7 @@ TEST_CASE("other formats are named") {
   CHECK_THROWS_WITH(parse("version https://" + rest), contains("Git LFS"));
   CHECK_THROWS_WITH(parse("q,k,v\n1,2,3\n"), contains("not a safetensors file"));
   // A header of 0x280 bytes makes a file start as a pickle does.
-  CHECK(parse(file_of("{}" + std::string(0x280 - 2, ' '))).tensors.empty());
+  CHECK(parse(safetensors_bytes("{}" + std::string(0x280 - 2, ' '))).tensors.empty());
 }
 
 TEST_CASE("a path that is no file is named with the reason") {

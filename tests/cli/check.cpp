@@ -42,6 +42,15 @@ TEST_CASE("check judges each file, and exits by the gravest") {
   CHECK_THAT(json.out, contains(R"({"tensor": "o", "token": 0, "head": 1, "sequence": 0,)"));
 }
 
+TEST_CASE("a verdict that cannot be printed is a failure") {
+  const Scratch scratch;
+  const Case c = generate({.tokens = 3});
+  const std::string path = saved_for_check(scratch / "right", c, c);
+  const Outcome outcome = run_program({"check", "--json", path}, "exec >/dev/full");
+  CHECK(outcome.code == 2);
+  CHECK_THAT(outcome.err, contains("cannot write to standard output"));
+}
+
 TEST_CASE("check refuses a file with no results, or with results of another shape") {
   const Scratch scratch;
   const Case c = generate({.tokens = 3});

@@ -43,5 +43,22 @@ TEST_CASE("inspect takes a case with no tokens, and names a path that it cannot 
   CHECK_THAT(outcome.err, contains("no/folder"));
 }
 
+TEST_CASE("inspect replaces neither its case, nor one table by the other") {
+  const Scratch scratch;
+  casefile::save(scratch / "case", {generate({.tokens = 2})});
+  const std::string before = read_file(scratch / "case");
+  std::filesystem::create_symlink("case", scratch / "link");
+  for (const char* flag : {"--csv", "--energy-csv"}) {
+    const Outcome outcome = run_program({"inspect", scratch / "case", flag, scratch / "link"});
+    CHECK(outcome.code == 2);
+    CHECK_THAT(outcome.err, contains(flag) && contains("the case would be lost"));
+  }
+  CHECK(read_file(scratch / "case") == before);
+  const Outcome both = run_program({"inspect", scratch / "case", "--csv", scratch / "table",
+                                    "--energy-csv", scratch / "./table"});
+  CHECK(both.code == 2);
+  CHECK_THAT(both.err, contains("the trace would be lost"));
+}
+
 }  // namespace
 }  // namespace qdelta::test

@@ -9,24 +9,11 @@
 namespace qdelta::test {
 namespace {
 
-/// A case on disk, and a place for its results.
-struct RunFiles {
-  Scratch scratch{};
-  std::string input = scratch / "my case.safetensors";
-  std::string output = scratch / "it's done.safetensors";
-
-  explicit RunFiles(casefile::CaseFile file) { casefile::save(input, std::move(file)); }
-
-  [[nodiscard]] Outcome run(std::vector<std::string> flags, const std::string& set_up = ":") const {
-    flags.insert(flags.begin(), {"run", input, "-o", output});
-    return run_program(flags, set_up);
-  }
+struct RunFiles : CommandFiles {
+  explicit RunFiles(casefile::CaseFile file) : CommandFiles("run", std::move(file)) {}
 
   [[nodiscard]] casefile::CaseFile result(const std::vector<std::string>& flags) const {
-    const Outcome outcome = run(flags);
-    INFO(outcome.err);
-    REQUIRE(outcome.code == 0);
-    return casefile::load(output);
+    return casefile::to_case(saved(flags));
   }
 };
 
@@ -169,6 +156,38 @@ TEST_CASE("a failed run exits with 2, names the cause, and leaves the output alo
   refused(files.run({}, "ulimit -f 4"), "cannot write: File too large");
   write_file(files.input, read_file(files.input).substr(0, 2000));
   refused(files.run({}), "my case.safetensors: truncated");
+}
+
+/// 256 MiB of addresses.
+constexpr const char* kLittleMemory = kMemoryCanRunOut ? "ulimit -v 262144" : ":";
+
+TEST_CASE("a damaged file is refused with its cause, without the memory that it claims") {
+  const auto tensor = [](const std::string& name, const char* shape, const char* offsets) {
+    return '"' + name + R"(":{"dtype":"F32","shape":)" + shape + R"(,"data_offsets":)" + offsets +
+           "}";
+  };
+  const std::pair<std::string, const char*> damaged[] = {
+      {"{" + tensor("q", "[1073741824]", "[0,4294967296]") + "}", "truncated"},
+      {"{" + tensor("q", "[2]", "[0,8]") + "," + tensor("k", "[2]", "[4,12]") + "}", "overlap"},
+      {"{" + tensor("q", "[4294967296,4294967296]", "[0,0]") + "}", "overflows"},
+      {"{}" + std::string(casefile::kMaxHeaderBytes, ' '), "header too large"},
+      {R"({"q":)" + std::string(casefile::kMaxHeaderBytes / 2, '['), "nested too deeply"}};
+  const RunFiles files({generate({.tokens = 1})});
+  for (const auto& [header, cause] : damaged) {
+    write_file(files.input, safetensors_bytes(header, std::string(16, '\0')));
+    const Outcome outcome = files.run({}, kLittleMemory);
+    CHECK(outcome.code == 2);
+    CHECK_THAT(outcome.err, contains(cause));
+  }
+}
+
+TEST_CASE("running out of memory is reported") {
+  if (!kMemoryCanRunOut) return;
+  const Tensor wide({1, 1, 1, 1 << 13});  // a state of 256 MiB
+  const RunFiles files({Case{wide, wide, wide}});
+  const Outcome outcome = files.run({}, kLittleMemory);
+  CHECK(outcome.code == 2);
+  CHECK_THAT(outcome.err, contains("out of memory"));
 }
 
 }  // namespace

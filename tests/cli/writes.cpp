@@ -9,24 +9,8 @@
 namespace qdelta::test {
 namespace {
 
-struct WritesFiles {
-  Scratch scratch{};
-  std::string input = scratch / "case.safetensors";
-  std::string output = scratch / "weights.safetensors";
-
-  explicit WritesFiles(const Case& c) { casefile::save(input, {c}); }
-
-  [[nodiscard]] Outcome run(std::vector<std::string> flags) const {
-    flags.insert(flags.begin(), {"writes", input, "-o", output});
-    return run_program(flags);
-  }
-
-  [[nodiscard]] casefile::Archive saved(const std::vector<std::string>& flags) const {
-    const Outcome outcome = run(flags);
-    INFO(outcome.err);
-    REQUIRE(outcome.code == 0);
-    return casefile::read_archive(std::filesystem::path(output));
-  }
+struct WritesFiles : CommandFiles {
+  explicit WritesFiles(const Case& c) : CommandFiles("writes", {c}) {}
 };
 
 /// scale · Σ w · content + rest, for one row and interleaved heads.

@@ -1,6 +1,7 @@
 // Files for one test.
 #pragma once
 
+#include <cstdint>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -43,6 +44,15 @@ inline std::string read_file(const std::string& path) {
 
 inline void write_file(const std::string& path, const std::string& bytes) {
   std::ofstream(path, std::ios::binary) << bytes;
+}
+
+/// The first 8 bytes of a safetensors file.
+inline std::string length_field(std::uint64_t length) {
+  return {reinterpret_cast<const char*>(&length), sizeof length};
+}
+
+inline std::string safetensors_bytes(const std::string& header, const std::string& data = {}) {
+  return length_field(header.size()) + header + data;
 }
 
 }  // namespace qdelta::test

@@ -31,6 +31,9 @@ inline auto contains(const std::string& part) {
 #endif
 }
 
+/// Sanitizers reserve terabytes of addresses, and end a program whose allocation fails.
+inline constexpr bool kMemoryCanRunOut = QDELTA_SANITIZED == 0;
+
 /// QDELTA_SEED from the environment, or a fixed number. A failing run prints it.
 std::uint64_t seed();
 

@@ -102,6 +102,9 @@ class Inspect : public Command {
   }
 
   int run() override {
+    require_another_file("--csv", trace_path_, path_, "the case");
+    require_another_file("--energy-csv", energy_path_, path_, "the case");
+    require_another_file("--energy-csv", energy_path_, trace_path_, "the trace");
     const casefile::CaseFile file = load_case(path_, overrides_);
     if (file.transposed_gram) {
       throw Error("variant", "none, because the theory is that of the recurrence",

@@ -35,10 +35,7 @@ class Writes : public Command {
   }
 
   int run() override {
-    if (std::error_code missing; std::filesystem::equivalent(input_, output_, missing)) {
-      throw Error("--output", "another file, because the case would be lost",
-                  casefile::printable(output_));
-    }
+    require_another_file("--output", output_, input_, "the case");
     const casefile::CaseFile file = load_case(input_, overrides_);
     if (file.transposed_gram) {
       throw Error("variant", "none, because only the recurrence is a sum of writes",
