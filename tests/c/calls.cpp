@@ -165,6 +165,25 @@ TEST_CASE("a bad argument gives a status and a message, and nothing is written")
   }
 }
 
+TEST_CASE("running out of memory gives a status, and the executor works on") {
+  if (!kMemoryCanRunOut) return;
+  Call call;
+  // Keys that all share one element, and whose state no address space could hold.
+  float element = 1;
+  float result = 0;
+  const qdelta_tensor one{&element, QDELTA_F32, 4, {1, 1, 1, 1}, {}, 1};
+  qdelta_inputs inputs{};
+  inputs.struct_size = sizeof inputs;
+  inputs.q = inputs.k = inputs.v = one;
+  inputs.q.shape[3] = inputs.k.shape[3] = std::int64_t{1} << 46;
+  qdelta_tensor out = one;
+  out.data = &result;
+  CHECK(qdelta_forward(call.cpu.get(), &inputs, nullptr, &out, nullptr) == QDELTA_OUT_OF_MEMORY);
+  CHECK(std::string(qdelta_last_error()) == "out of memory");
+  CHECK(result == 0);
+  CHECK(call.forward() == QDELTA_OK);
+}
+
 TEST_CASE("null pointers are refused where they are not optional") {
   Call c;
   qdelta_executor* cpu = c.cpu.get();
@@ -176,6 +195,17 @@ TEST_CASE("null pointers are refused where they are not optional") {
   CHECK(qdelta_create_cpu(-1, &cpu) == QDELTA_INVALID_ARGUMENT);
   CHECK(cpu == nullptr);
   qdelta_destroy(nullptr);
+}
+
+TEST_CASE("the structs of version 0.1 are taken, however they grow") {
+  Call call;
+  call.inputs.struct_size = 1496;
+  call.states.struct_size = 440;
+  call.options.struct_size = 24;
+  CHECK(call.forward() == QDELTA_OK);
+  qdelta_gradients gradients{};
+  gradients.struct_size = 1048;
+  CHECK(qdelta_backward(call.cpu.get(), &call.inputs, nullptr, &gradients, nullptr) == QDELTA_OK);
 }
 
 TEST_CASE("a struct of a later version is taken while its new fields are zero") {

@@ -40,3 +40,33 @@ PIN(QDELTA_HEADS_INTERLEAVED == 0 && QDELTA_HEADS_TILED == 1);
 PIN(QDELTA_STATE_KV == 0 && QDELTA_STATE_VK == 1);
 PIN(QDELTA_METHOD_AUTO == 0 && QDELTA_METHOD_RECURRENT == 1 && QDELTA_METHOD_CHUNKED == 2);
 PIN(QDELTA_PRECISION_AUTO == 0 && QDELTA_PRECISION_F32 == 1 && QDELTA_PRECISION_F64 == 2);
+PIN(QDELTA_MAX_RANK == 5);
+
+/* A pointer takes only the address of its own type, so these pin the types of the plain fields. */
+#define TYPE(T, owner, field) (sizeof(&((qdelta_##owner*)0)->field == (T*)0) > 0)
+
+PIN(TYPE(void*, tensor, data) && TYPE(int32_t, tensor, dtype) && TYPE(int32_t, tensor, rank));
+PIN(TYPE(int64_t, tensor, shape[0]) && TYPE(int64_t, tensor, strides[0]));
+PIN(TYPE(int64_t, tensor, strided) && TYPE(size_t, inputs, struct_size));
+PIN(TYPE(double, inputs, raw.beta_max) && TYPE(double, inputs, scale));
+PIN(TYPE(int32_t, inputs, has_scale) && TYPE(int32_t, inputs, rule));
+PIN(TYPE(int32_t, inputs, l2norm) && TYPE(int32_t, inputs, head_map));
+PIN(TYPE(size_t, states, struct_size) && TYPE(int64_t, states, snapshot_every));
+PIN(TYPE(int32_t, states, layout) && TYPE(size_t, gradients, struct_size));
+PIN(TYPE(size_t, options, struct_size) && TYPE(int64_t, options, chunk));
+PIN(TYPE(int32_t, options, method) && TYPE(int32_t, options, precision));
+
+/* And a function can be declared again only with the same type. */
+qdelta_status qdelta_create_cpu(int32_t, qdelta_executor**);
+qdelta_status qdelta_create_reference(qdelta_executor**);
+qdelta_status qdelta_create_cuda(int32_t, void*, qdelta_executor**);
+void qdelta_destroy(qdelta_executor*);
+qdelta_status qdelta_forward(qdelta_executor*, const qdelta_inputs*, const qdelta_states*,
+                             const qdelta_tensor*, const qdelta_options*);
+qdelta_status qdelta_backward(qdelta_executor*, const qdelta_inputs*, const qdelta_states*,
+                              const qdelta_gradients*, const qdelta_options*);
+const char* qdelta_last_error(void);
+const char* qdelta_status_name(int32_t);
+const char* qdelta_instruction_set(const qdelta_executor*);
+int32_t qdelta_threads(const qdelta_executor*);
+const char* qdelta_version(void);
