@@ -38,4 +38,10 @@ if(QDELTA_SANITIZE)
   set(ignored ${CMAKE_CURRENT_LIST_DIR}/sanitizer-ignore.txt)
   add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,Clang>:-fsanitize-ignorelist=${ignored}>)
   add_link_options(-fsanitize=${QDELTA_SANITIZE})
+  if(QDELTA_SANITIZE STREQUAL thread AND CMAKE_CXX_COMPILER_ID MATCHES Clang)
+    # Linking as C leaves out the sanitizer's operator new, which would clash with the one that a
+    # test defines. It still sees malloc.
+    add_link_options(--driver-mode=gcc)
+    link_libraries(stdc++ m)
+  endif()
 endif()
