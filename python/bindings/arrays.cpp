@@ -164,8 +164,9 @@ MutableView Arrays::view_of_torch(const char* name, nb::handle tensor) {
   try {
     owners_.push_back(describe_torch(tensor, from));
   } catch (const nb::python_error& error) {
+    const std::string cause = nb::str(error.value()).c_str();  // a C++ backtrace may follow
     throw Error(name, "a dense tensor in host or CUDA memory",
-                std::string("one that torch cannot export: ") + nb::str(error.value()).c_str());
+                "one that torch cannot export: " + cause.substr(0, cause.find('\n')));
   }
   using Code = nb::dlpack::dtype_code;
   const auto code = static_cast<Code>(from.dtype.code);

@@ -23,7 +23,11 @@ Call::Call(const nb::tuple& fields) {
   if (const nb::object scale = next(); !scale.is_none()) {
     inputs.scale = scalar<double>("scale", scale, "a number or None");
   }
-  inputs.l2norm = static_cast<bool>(nb::bool_(nb::handle(next())));
+  const nb::object l2norm = next();
+  // As a case file's metadata has it, "false" would be true.
+  if (nb::isinstance<nb::str>(l2norm))
+    throw Error("l2norm", "True or False", nb::repr(l2norm).c_str());
+  inputs.l2norm = static_cast<bool>(nb::bool_(nb::handle(l2norm)));
   inputs.rule = choice<Rule>("rule", next(), {"auto", "linear", "deltanet", "gdn", "qdelta"});
   inputs.head_map = choice<HeadMap>("head_map", next(), {"interleaved", "tiled"});
   states.layout = choice<StateLayout>("state_layout", next(), {"kv", "vk"});

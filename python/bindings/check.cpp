@@ -136,15 +136,17 @@ nb::dict fields_of(const KernelReport& report) {
   return fields;
 }
 
-nb::dict check_kernel(nb::handle kernel, nb::handle backward, nb::handle supports, Index cases,
-                      std::uint64_t seed, std::optional<double> tolerance, Index chunk,
+nb::dict check_kernel(nb::handle kernel, nb::handle backward, nb::handle supports, nb::handle cases,
+                      nb::handle seed, nb::handle tolerance, nb::handle chunk,
                       const std::string& save_to) {
   const KernelOptions options{.supports = support_of(supports),
                               .backward = as_backward_kernel(backward),
-                              .cases = cases,
-                              .seed = seed,
+                              .cases = scalar<Index>("cases", cases, "an integer"),
+                              .seed = scalar<std::uint64_t>("seed", seed, "0 to 2^64 - 1"),
                               .save_to = save_to,
-                              .check = {.tolerance = tolerance, .chunk = chunk}};
+                              .check = {.tolerance = scalar<std::optional<double>>(
+                                            "tolerance", tolerance, "a number or None"),
+                                        .chunk = scalar<Index>("chunk", chunk, "an integer")}};
   KernelReport report;
   try {
     const nb::gil_scoped_release released;

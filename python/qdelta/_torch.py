@@ -51,6 +51,9 @@ def _operator_arguments(call: Call, **others: Any) -> tuple[Any, ...]:
     for name in ("k", "v"):
         if getattr(call, name) is None:
             raise bad(name, "a torch tensor", "none")
+    given: object = call.l2norm
+    if isinstance(given, str):
+        raise bad("l2norm", "True or False", repr(given))
     call = without_raw_gates(call)._replace(l2norm=bool(call.l2norm))
     if forward_ad._current_level >= 0:
         for tensor in fields(call, DIFFERENTIABLE):

@@ -78,7 +78,17 @@ def test_exceptions_are_reported_and_interruptions_are_not():
 
 
 @pytest.mark.parametrize(
-    "options", [{"rules": ["mamba"]}, {"rules": "gdn"}, {"arrays": "jax"}, {"cases": 0}]
+    "options",
+    [
+        {"rules": ["mamba"]},
+        {"rules": "gdn"},
+        {"arrays": "jax"},
+        {"cases": 0},
+        {"cases": 1.5},
+        {"seed": -1},
+        {"tolerance": "1e-3"},
+        {"chunk": None},
+    ],
 )
 def test_bad_options(options):
     with pytest.raises(qdelta.Error, match=next(iter(options))):

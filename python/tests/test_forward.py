@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support import RULES, as_numpy, assert_near, each, make_case, oracle, single
+from support import RULES, as_numpy, assert_near, each, leaves, make_case, oracle, single
 
 import qdelta
 
@@ -161,6 +161,7 @@ BAD_ARGUMENTS = [
     ("method", lambda _: 3, "method: expected one of auto, .*, got 3"),
     ("scale", lambda _: math.nan, "scale: expected a finite number"),
     ("scale", lambda _: "big", "scale: expected a number or None, got 'big'"),
+    ("l2norm", lambda _: "false", "l2norm: expected True or False, got 'false'"),
     ("chunk", lambda _: -1, "chunk: expected 0 or more"),
     ("threads", lambda _: -1, "threads: expected 0 or more"),
     ("cu_seqlens", lambda _: [0, 21], "cu_seqlens: expected a .*, got list"),
@@ -175,6 +176,11 @@ def test_a_bad_argument_is_named(kind, name, spoil, message):
         qdelta.forward(**case | {name: spoil(case.get(name))})
 
 
+def test_a_string_is_no_truth_value_under_autograd_either():
+    with pytest.raises(qdelta.Error, match="l2norm: expected True or False"):
+        qdelta.forward(**leaves(make_case()), l2norm="false")
+
+
 def test_arrays_that_cannot_be_viewed():
     tensors = single(make_case())
     arrays = as_numpy(tensors)
@@ -186,7 +192,7 @@ def test_arrays_that_cannot_be_viewed():
         (arrays, arrays["g"].astype(np.int32), "got i32"),
         (arrays, tensors["g"], "a NumPy array, as q is"),
         (tensors, arrays["g"], "a torch tensor, as q is"),
-        (tensors, tensors["g"].to_sparse(), "a dense tensor"),
+        (tensors, tensors["g"].to_sparse(), "a dense tensor.*$"),
         (tensors, tensors["g"].to("meta"), "a dense tensor"),
     ]:
         with pytest.raises(qdelta.Error, match=f"^g: expected .*{message}"):
