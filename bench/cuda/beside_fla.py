@@ -1,6 +1,6 @@
 """Times qdelta's CUDA kernels beside flash-linear-attention's, and prints Markdown tables.
 
-python bench/cuda/beside_fla.py build/lib/libqdelta_bench_cuda.so [prefill per-key decode accuracy]
+python bench/cuda/beside_fla.py build/lib/libqdelta_bench_cuda.so [TABLE...]
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from contenders import Kernel, copy_bandwidth, fla, load_qdelta, seconds
-from workloads import DECODE, PER_KEY, PREFILL, Inputs, Shape, distance, draw, exact
+from contenders import Qdelta, copy_bandwidth, fla, fla_train, peak_bytes, seconds
+from workloads import DECODE, PER_KEY, PREFILL, Inputs, Shape, distance, draw, exact, exact_gradients
 
 AGREEMENT = 1e-2
 Rows = Iterator[list[str]]
@@ -36,7 +36,7 @@ def hard_inputs(per_key: bool) -> Iterator[tuple[str, Inputs]]:
 
 @dataclass
 class Comparison:
-    ours: Kernel
+    ours: Qdelta
     bandwidth: float
 
     def race(self, x: Inputs, calls: int = 4) -> tuple[float, float, float, str]:
@@ -58,6 +58,36 @@ class Comparison:
             times = (f"{1e3 * time:.3f}" for time in (floor, theirs, mine, mixed))
             yield [str(shape), *times, f"{ratios[-1]:.2f}", apart]
         yield ["geometric mean", "", "", "", "", f"{statistics.geometric_mean(ratios):.2f}", ""]
+
+    def training(self, shapes: list[Shape], per_key: bool = False, l2norm: bool = False) -> Rows:
+        """Forward plus backward. Memory counts results, gradients and our workspace."""
+        memory = "FLA, MiB", "qdelta, MiB"
+        yield ["B, T, Hk/Hv, K×V", "FLA, ms", "qdelta", "Q-Delta", "Speed-up", *memory, "Apart"]
+        ratios = []
+        for shape in shapes:
+            x = replace(draw(shape, per_key=per_key), l2norm=l2norm)
+            d_out = torch.randn_like(x.v)
+            steps = partial(fla_train, x, d_out), partial(self.ours.train, x, d_out)
+            apart = max(map(distance, steps[1](), steps[0]()))
+            if not apart < 2 * AGREEMENT:
+                raise SystemExit(f"the gradients for {shape} differ by {apart:.1e}")
+            self.ours.free_workspaces()
+            peaks = peak_bytes(steps[0]), peak_bytes(steps[1]) + self.ours.free_workspaces()
+            mixed = partial(self.ours.train, replace(x, lam=torch.rand_like(x.beta)), d_out)
+            times = [seconds(step, calls=2) for step in (*steps, mixed)]
+            ratios.append(times[0] / times[1])
+            figures = [f"{1e3 * time:.3f}" for time in times] + [f"{ratios[-1]:.2f}"]
+            yield [str(shape), *figures, *(str(peak >> 20) for peak in peaks), f"{apart:.1e}"]
+        yield ["geometric mean", "", "", "", f"{statistics.geometric_mean(ratios):.2f}", "", "", ""]
+
+    def gradient_accuracy(self, per_key: bool) -> Rows:
+        """Each cell has FLA's error, and then ours."""
+        yield ["Input", "dq", "dk", "dv", "dg", "dβ"]
+        for name, x in hard_inputs(per_key):
+            d_out = torch.randn_like(x.v)
+            want = exact_gradients(x, d_out)
+            errors = (map(distance, train(x, d_out), want) for train in (fla_train, self.ours.train))
+            yield [name, *(f"{a:.1e}, {b:.1e}" for a, b in list(zip(*errors, strict=True))[1:])]
 
     def decode(self) -> Rows:
         yield ["B", "State", "Floor, µs", "FLA", "qdelta", "Speed-up", "Of copy rate", "Apart"]
@@ -92,12 +122,17 @@ def main() -> None:
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("torch finds no GPU")
-    comparison = Comparison(load_qdelta(arguments.library), copy_bandwidth())
+    comparison = Comparison(Qdelta(arguments.library), copy_bandwidth())
     tables = {
         "prefill": comparison.chunked(PREFILL, per_key=False),
         "per-key": comparison.chunked(PER_KEY, per_key=True),
         "decode": comparison.decode(),
         "accuracy": comparison.accuracy(),
+        "training": comparison.training(PREFILL),
+        "training-l2norm": comparison.training(PREFILL, l2norm=True),
+        "training-per-key": comparison.training(PER_KEY, per_key=True),
+        "gradients": comparison.gradient_accuracy(per_key=False),
+        "gradients-per-key": comparison.gradient_accuracy(per_key=True),
     }
     if unknown := set(arguments.tables) - set(tables):
         parser.error(f"no table {', '.join(sorted(unknown))}; there are {', '.join(tables)}")

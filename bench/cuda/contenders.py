@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from workloads import Inputs
+from workloads import Inputs, with_gradients
 
 Results = tuple[torch.Tensor, torch.Tensor]
-Kernel = Callable[[Inputs], Results]
+Gradients = tuple[torch.Tensor, ...]
 
 # In the order of qdelta::DType.
 _DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32]
@@ -30,7 +30,7 @@ class _Tensor(ctypes.Structure):
 
 class _Call(ctypes.Structure):
     _fields_ = (
-        ("tensors", _Tensor * 10),
+        ("tensors", _Tensor * 17),
         ("l2norm", ctypes.c_int32),
         ("value_first", ctypes.c_int32),
         ("stream", ctypes.c_void_p),
@@ -44,21 +44,37 @@ def _describe(tensor: torch.Tensor | None) -> _Tensor:
     return _Tensor(tensor.data_ptr(), _DTYPES.index(tensor.dtype), tensor.dim(), *axes)
 
 
-def load_qdelta(library: Path) -> Kernel:
-    forward = ctypes.CDLL(str(library.resolve())).bench_forward
-    forward.restype = ctypes.c_char_p
+class Qdelta:
+    """The kernels in a built libqdelta_bench_cuda.so."""
 
-    def run(x: Inputs) -> Results:
+    def __init__(self, library: Path) -> None:
+        self._library = ctypes.CDLL(str(library.resolve()))
+        self._library.bench_run.restype = ctypes.c_char_p
+        self._library.bench_free_workspaces.restype = ctypes.c_size_t
+
+    def __call__(self, x: Inputs) -> Results:
         out = torch.empty_like(x.v)
         final = torch.empty(x.state_shape(), device="cuda")
-        tensors = (x.q, x.k, x.v, x.g, x.beta, x.lam, x.cu_seqlens, x.initial, final, out)
-        stream = torch.cuda.current_stream().cuda_stream
-        call = _Call(tuple(map(_describe, tensors)), x.l2norm, x.value_first, stream)
-        if error := forward(ctypes.byref(call)):
-            raise RuntimeError(error.decode())
+        self._run(x, final, out)
         return out, final
 
-    return run
+    def train(self, x: Inputs, d_out: torch.Tensor) -> Gradients:
+        """The output, and then the gradients of `x.leaves()`."""
+        out, _ = self(x)
+        gradients = tuple(map(torch.empty_like, x.leaves()))
+        self._run(x, None, None, d_out, *gradients)
+        return out, *gradients
+
+    def free_workspaces(self) -> int:
+        """Returns their bytes."""
+        return int(self._library.bench_free_workspaces())
+
+    def _run(self, x: Inputs, *others: torch.Tensor | None) -> None:
+        tensors = (x.q, x.k, x.v, x.g, x.beta, x.lam, x.cu_seqlens, x.initial, *others)
+        stream = torch.cuda.current_stream().cuda_stream
+        call = _Call(tuple(map(_describe, tensors)), x.l2norm, x.value_first, stream)
+        if error := self._library.bench_run(ctypes.byref(call)):
+            raise RuntimeError(error.decode())
 
 
 def fla(x: Inputs) -> Results:
@@ -78,6 +94,18 @@ def fla(x: Inputs) -> Results:
         cu_seqlens=x.cu_seqlens,
     )
     return out, final
+
+
+def fla_train(x: Inputs, d_out: torch.Tensor) -> Gradients:
+    return with_gradients(lambda leaves: fla(leaves)[0], x, d_out)
+
+
+def peak_bytes(work: Callable[[], object]) -> int:
+    """The most that torch has allocated during a call, beyond what it had before."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def seconds(work: Callable[[], object], calls: int = 4, replays: int = 15) -> float:

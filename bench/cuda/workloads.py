@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch.nn.functional import logsigmoid, normalize
@@ -53,6 +54,10 @@ class Inputs:
         sizes = (self.q.shape[3], self.v.shape[3])
         return (count, self.v.shape[2], *(sizes[::-1] if self.value_first else sizes))
 
+    def leaves(self) -> tuple[torch.Tensor, ...]:
+        """What has a gradient."""
+        return (self.q, self.k, self.v, self.g, self.beta, *([] if self.lam is None else [self.lam]))
+
     def least_bytes(self) -> int:
         """Every input read once, and the output and the final state written once."""
         tensors = (self.q, self.k, self.v, self.v, self.g, self.beta, self.lam, self.initial)
@@ -76,6 +81,20 @@ def draw(shape: Shape, *, per_key: bool = False, initial: bool = False) -> Input
     return drawn
 
 
+def with_gradients(
+    output_of: Callable[[Inputs], torch.Tensor], x: Inputs, d_out: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """The output, and then the gradients of q, k, v, g and β, by autograd."""
+    q, k, v, g, beta = leaves = [leaf.detach().requires_grad_() for leaf in x.leaves()]
+    with torch.enable_grad():
+        out = output_of(replace(x, q=q, k=k, v=v, g=g, beta=beta))
+        return out.detach(), *torch.autograd.grad(out, leaves, d_out.to(out.dtype))
+
+
+def exact_gradients(x: Inputs, d_out: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return with_gradients(exact, Inputs(*(leaf.double() for leaf in x.leaves())), d_out)
+
+
 def exact(inputs: Inputs) -> torch.Tensor:
     """The outputs of the gated delta rule from a zero state, token by token in f64."""
     group = inputs.v.shape[2] // inputs.k.shape[2]
@@ -83,13 +102,13 @@ def exact(inputs: Inputs) -> torch.Tensor:
     v, beta = inputs.v.double(), inputs.beta.double()
     alpha = inputs.g.double().exp().reshape(*beta.shape, -1, 1)
     state = v.new_zeros(inputs.state_shape())
-    out = torch.empty_like(v)
-    for t in range(v.shape[1]):
-        state *= alpha[:, t]
-        z = beta[:, t, :, None] * (v[:, t] - (k[:, t, :, :, None] * state).sum(2))
-        state += k[:, t, :, :, None] * z[:, :, None]
-        out[:, t] = (q[:, t, :, :, None] * state).sum(2)
-    return out / float(q.shape[3] ** 0.5)
+    outputs = []
+    for query, key, value, a, b in zip(*(x.unbind(1) for x in (q, k, v, alpha, beta)), strict=True):
+        state = a * state
+        z = b[..., None] * (value - (key[..., None] * state).sum(2))
+        state = state + key[..., None] * z[:, :, None]
+        outputs.append((query[..., None] * state).sum(2))
+    return torch.stack(outputs, 1) / float(q.shape[3] ** 0.5)
 
 
 def distance(got: torch.Tensor, want: torch.Tensor) -> float:

@@ -29,8 +29,10 @@ class CudaExecutor {
   ~CudaExecutor();
 
   void run(const detail::Problem& problem);
+  void run(const detail::BackwardProblem& problem);
   /// Grows the workspace to what `run(problem)` needs.
   void reserve(const detail::Problem& problem);
+  void reserve(const detail::BackwardProblem& problem);
   [[nodiscard]] std::size_t workspace_bytes() const;
 
  private:
@@ -51,12 +53,16 @@ class StagedCuda {
   explicit StagedCuda(const Settings& settings);
 
   void run(const detail::Problem& problem);
+  void run(const detail::BackwardProblem& problem);
   /// The GPU's time for the fastest run of the last call, without the copies.
   [[nodiscard]] double seconds() const { return seconds_; }
   /// The GPU's name.
   [[nodiscard]] std::string name() const;
 
  private:
+  template <class Problem>
+  void run_mirrored(const Problem& problem);
+
   Settings settings_;
   CudaExecutor executor_;
   double seconds_ = 0;

@@ -1,7 +1,8 @@
-#include "qdelta/cuda/chunked.cuh"
+#include "cuda/instances.cuh"
 
 namespace qdelta::detail::gpu {
 
+template void launch_first_pass<__nv_bfloat16>(const Queue&, const Problem&, const Plan&);
 template void launch_chunked<__nv_bfloat16>(const Queue&, const Problem&, Plan);
 
 }  // namespace qdelta::detail::gpu

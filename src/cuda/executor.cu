@@ -1,14 +1,5 @@
 #include "cuda/backend.hpp"
-#include "qdelta/cuda/chunked.cuh"
-
-namespace qdelta::detail::gpu {
-
-// Each has a file of its own, so that they compile side by side.
-extern template void launch_chunked<__nv_bfloat16>(const Queue&, const Problem&, Plan);
-extern template void launch_chunked<__half>(const Queue&, const Problem&, Plan);
-
-}  // namespace qdelta::detail::gpu
-
+#include "cuda/instances.cuh"
 #include "qdelta/cuda/executor.cuh"
 
 namespace qdelta::runtime {
@@ -21,6 +12,8 @@ CudaExecutor::~CudaExecutor() = default;
 
 void CudaExecutor::run(const detail::Problem& problem) { cuda_->run(problem); }
 void CudaExecutor::reserve(const detail::Problem& problem) { cuda_->reserve(problem); }
+void CudaExecutor::run(const detail::BackwardProblem& problem) { cuda_->run(problem); }
+void CudaExecutor::reserve(const detail::BackwardProblem& problem) { cuda_->reserve(problem); }
 std::size_t CudaExecutor::workspace_bytes() const { return cuda_->workspace_bytes(); }
 
 }  // namespace qdelta::runtime

@@ -13,43 +13,48 @@ namespace qdelta::runtime {
 
 /// Views keep their strides, their alignment and their overlaps, so kernels see what they would
 /// if the caller had laid out device memory in the same way.
+template <class Problem>
 class Mirror {
  public:
-  explicit Mirror(const detail::Problem& host) : host_(host), device_(host) {
+  explicit Mirror(const Problem& host) : host_(host), device_(host) {
     std::vector<detail::ByteRange> ranges;
     for_each_view(host_, [&](const View& tensor) {
       if (tensor.size() > 0) ranges.push_back(detail::byte_range(tensor));
     });
     allocate_regions(ranges);
+    upload();
     for_each_view(device_, [&](auto& tensor) {
-      upload(tensor);
       tensor.data = tensor.size() > 0 ? on_device(tensor, 0) : nullptr;
       tensor.device = Device::cuda;
     });
   }
 
   /// The call, on device views.
-  [[nodiscard]] const detail::Problem& problem() const { return device_; }
+  [[nodiscard]] const Problem& problem() const { return device_; }
 
-  /// Copies one of the call's host views to the GPU.
-  void upload(const View& tensor) const {
-    if (tensor.size() == 0) return;
-    const auto [start, bytes] = extent(tensor);
-    detail::gpu::check(
-        cudaMemcpy(on_device(tensor, start), static_cast<const std::byte*>(tensor.data) + start,
-                   static_cast<std::size_t>(bytes), cudaMemcpyHostToDevice),
-        "copy to the GPU");
-  }
-
-  void download_results() const {
-    for (const MutableView& tensor : {host_.out, host_.final, host_.snapshots}) {
-      if (tensor.size() == 0) continue;
+  /// The results too, because what lies between their elements comes back with them.
+  void upload() {
+    for_each_view(host_, [&](const View& tensor) {
+      if (tensor.size() == 0) return;
       const auto [start, bytes] = extent(tensor);
       detail::gpu::check(
-          cudaMemcpy(static_cast<std::byte*>(tensor.data) + start, on_device(tensor, start),
-                     static_cast<std::size_t>(bytes), cudaMemcpyDeviceToHost),
-          "copy from the GPU");
-    }
+          cudaMemcpy(on_device(tensor, start), static_cast<const std::byte*>(tensor.data) + start,
+                     static_cast<std::size_t>(bytes), cudaMemcpyHostToDevice),
+          "copy to the GPU");
+    });
+  }
+
+  void download_results() {
+    for_each_view(host_, [&]<class Void>(const BasicView<Void>& tensor) {
+      if constexpr (!std::is_const_v<Void>) {
+        if (tensor.size() == 0) return;
+        const auto [start, bytes] = extent(tensor);
+        detail::gpu::check(
+            cudaMemcpy(static_cast<std::byte*>(tensor.data) + start, on_device(tensor, start),
+                       static_cast<std::size_t>(bytes), cudaMemcpyDeviceToHost),
+            "copy from the GPU");
+      }
+    });
   }
 
  private:
@@ -67,6 +72,17 @@ class Mirror {
       for (View* input : {&gate->values, &gate->a_log, &gate->dt_bias}) visit(*input);
     }
     for (MutableView* result : {&p.out, &p.final, &p.snapshots}) visit(*result);
+  }
+
+  template <class Visit>
+  static void for_each_view(detail::BackwardProblem& b, Visit visit) {
+    for_each_view(b.forward, visit);
+    for (View* input : {&b.given.out, &b.given.final_state}) visit(*input);
+    InputGradients& w = b.wanted;
+    for (MutableView* result :
+         {&w.q, &w.k, &w.v, &w.log_decay, &w.beta, &w.lambda, &w.x, &w.initial_state}) {
+      visit(*result);
+    }
   }
 
   static Index address(const View& tensor) { return reinterpret_cast<std::intptr_t>(tensor.data); }
@@ -97,8 +113,8 @@ class Mirror {
     return region.memory.get() + region.first % kAlignment + (at - region.first);
   }
 
-  detail::Problem host_;
-  detail::Problem device_;
+  Problem host_;
+  Problem device_;
   std::vector<Region> regions_;
 };
 

@@ -47,15 +47,16 @@ StagedCuda::StagedCuda(const Settings& settings)
   if (settings.repeat < 1) throw Error("repeat", "1 or more", std::to_string(settings.repeat));
 }
 
-void StagedCuda::run(const detail::Problem& problem) {
+template <class Problem>
+void StagedCuda::run_mirrored(const Problem& problem) {
   const detail::gpu::CurrentGpu current(settings_.ordinal);
-  const Mirror mirror(problem);
+  Mirror mirror(problem);
   executor_.reserve(mirror.problem());
   Event start;
   Event stop;
   seconds_ = std::numeric_limits<double>::infinity();
   for (Index round = 0; round < settings_.repeat; ++round) {
-    if (round > 0) mirror.upload(problem.initial);  // it may have been updated in place
+    if (round > 0) mirror.upload();  // a state may have been updated in place
     start.record();
     executor_.run(mirror.problem());
     stop.record();
@@ -63,6 +64,9 @@ void StagedCuda::run(const detail::Problem& problem) {
   }
   mirror.download_results();
 }
+
+void StagedCuda::run(const detail::Problem& problem) { run_mirrored(problem); }
+void StagedCuda::run(const detail::BackwardProblem& problem) { run_mirrored(problem); }
 
 std::string StagedCuda::name() const {
   cudaDeviceProp properties{};

@@ -6,7 +6,8 @@ if(QDELTA_ONLY AND NOT "properties" IN_LIST QDELTA_ONLY)
   add_subdirectory(../properties properties EXCLUDE_FROM_ALL)
 endif()
 
-qdelta_add_test(cuda_properties SOURCES backends.cpp LIBRARIES qdelta_properties qdelta_cuda)
-qdelta_add_test(cuda SOURCES backends.cpp tensor_cores.cpp device_calls.cpp
+qdelta_add_test(cuda_properties SOURCES backends.cpp
+  LIBRARIES qdelta_properties qdelta_gradient_properties qdelta_cuda)
+qdelta_add_test(cuda SOURCES backends.cpp tensor_cores.cpp tensor_core_gradients.cpp device_calls.cpp
   LIBRARIES qdelta_cases qdelta_cuda CUDA::cudart_static)
 qdelta_add_test(cuda_errors SOURCES errors.cpp LIBRARIES qdelta_cuda CUDA::cudart_static)

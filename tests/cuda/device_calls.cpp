@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cuda/gpu.hpp"
-#include "properties/cases.hpp"
+#include "properties/loss.hpp"
 #include "qdelta/cuda/gpu.hpp"
 
 namespace qdelta::test {
@@ -77,28 +77,132 @@ struct DeviceCall {
   }
 };
 
+/// The backward pass of a call, with gradients in the types of their inputs.
+struct DeviceLoss {
+  DeviceCall& call;
+  Loss loss{call.trial, call.c};
+  OutputGradients given{};
+  InputGradients wanted{};
+
+  explicit DeviceLoss(DeviceCall& of, Index first_stride = 0) : call(of) {
+    const auto poison = [&](const Tensor& like) {
+      return like ? call.pool.upload(poisoned(like.shape(), like.dtype()), first_stride)
+                  : MutableView{};
+    };
+    const Case& c = call.c;
+    loss.d_out = Tensor(loss.d_out, c.v.dtype());
+    given = {call.pool.upload(loss.d_out, first_stride), call.pool.upload(loss.d_final)};
+    wanted = {poison(c.q),    poison(c.k),      poison(c.v), poison(c.log_decay),
+              poison(c.beta), poison(c.lambda), {},          poison(c.initial_state)};
+  }
+
+  void run(runtime::CudaExecutor& cuda) const {
+    backward(cuda, call.in, {.initial = call.states.initial}, given, wanted);
+  }
+
+  [[nodiscard]] Gradients gradients() const {
+    check(cudaDeviceSynchronize(), "run the kernels");
+    const auto get = [](const View& device) {
+      return device ? DevicePool::download(device) : Tensor{};
+    };
+    return {get(wanted.q),
+            get(wanted.k),
+            get(wanted.v),
+            get(wanted.log_decay),
+            get(wanted.beta),
+            get(wanted.lambda),
+            {},
+            get(wanted.initial_state)};
+  }
+};
+
+/// Calls on a stream of their own, as a graph.
+class Captured {
+ public:
+  Captured() {
+    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a stream");
+  }
+  Captured(const Captured&) = delete;
+  Captured& operator=(const Captured&) = delete;
+  ~Captured() {
+    cudaGraphExecDestroy(replay_);
+    cudaGraphDestroy(graph_);
+    cudaStreamDestroy(stream_);
+  }
+
+  [[nodiscard]] cudaStream_t stream() const { return stream_; }
+
+  void capture(const std::function<void()>& calls) {
+    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal), "begin a capture");
+    calls();
+    check(cudaStreamEndCapture(stream_, &graph_), "end the capture");
+    check(cudaGraphInstantiate(&replay_, graph_), "instantiate the graph");
+  }
+  void replay() const { check(cudaGraphLaunch(replay_, stream_), "replay the graph"); }
+
+ private:
+  cudaStream_t stream_ = nullptr;
+  cudaGraph_t graph_ = nullptr;
+  cudaGraphExec_t replay_ = nullptr;
+};
+
+TEST_CASE("a captured backward pass repeats bit for bit", "[backward]") {
+  DeviceCall call({.decay = GENERATE(Decay::per_head, Decay::per_key),
+                   .lengths = {1, 3000, 0, 70, 1},
+                   .key_dim = GENERATE(64, 7),
+                   .dtype = DType::bf16});
+  const DeviceLoss first(call);
+  DeviceLoss second(call);
+  second.given = first.given;
+  Captured graph;
+  runtime::CudaExecutor cuda(graph.stream());
+  graph.capture([&] { first.run(cuda); });
+  graph.replay();
+  second.run(cuda);
+  const Gradients replayed = first.gradients();
+  const Gradients direct = second.gradients();
+  first.loss.check(replayed, 5);
+  for (const auto& [name, field] : detail::kGradientFields) {
+    CHECK(same_bits(replayed.*field, direct.*field));
+  }
+}
+
+TEST_CASE("tokens outside all sequences get no gradient", "[backward]") {
+  DeviceCall call({.lengths = {70, 1, 200, 9}, .key_dim = GENERATE(64, 7), .dtype = DType::bf16});
+  const DeviceLoss device(call);
+  runtime::CudaExecutor cuda;
+  for (const std::vector<std::int32_t>& bounds :
+       {std::vector{0, 280, 0, 280, 5}, std::vector{70, 70, 71, 271, 271}}) {
+    call.in.cu_seqlens = call.pool.upload(Tensor(view(bounds)));
+    device.run(cuda);
+  }
+  const Gradients got = device.gradients();
+  const Gradients want = expected_gradients(call.c, {device.loss.d_out, device.loss.d_final});
+  for (const auto field : {&Gradients::q, &Gradients::v, &Gradients::beta}) {
+    const View all = got.*field;
+    call.trial.check_close(all.slice(1, 70, 271), (want.*field).view().slice(1, 70, 271), 5);
+    for (const View& outside : {all.slice(1, 0, 70), all.slice(1, 271, 280)}) {
+      CHECK(relative_error(outside, Tensor(outside.shape)) == 0);
+    }
+  }
+}
+
 TEST_CASE("a captured call replays bit for bit, even after the workspace has grown") {
   DeviceCall call({.lengths = {1, 3000, 0, 70, 1}, .key_dim = 64, .dtype = DType::bf16});
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
-  runtime::CudaExecutor cuda(stream);
+  Captured graph;
+  runtime::CudaExecutor cuda(graph.stream());
   const bool reserved = GENERATE(true, false);
   if (reserved) cuda.reserve(detail::validate(call.in, call.states, call.out, {}, Device::cuda));
   const std::size_t before = cuda.workspace_bytes();
 
-  cudaGraph_t graph = nullptr;
-  cudaGraphExec_t replay = nullptr;
-  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), "begin a capture");
-  forward(cuda, call.in, call.states, call.out);
-  check(cudaStreamEndCapture(stream, &graph), "end the capture");
-  check(cudaGraphInstantiate(&replay, graph), "instantiate the graph");
+  graph.capture([&] { forward(cuda, call.in, call.states, call.out); });
   CHECK((cuda.workspace_bytes() == before) == reserved);
 
   const std::size_t captured = cuda.workspace_bytes();
   DeviceCall larger({.batch = 9, .tokens = 3000, .dtype = DType::bf16});
   forward(cuda, larger.in, larger.states, larger.out);
   CHECK(cuda.workspace_bytes() > captured);
-  check(cudaGraphLaunch(replay, stream), "replay the graph");
+  graph.replay();
   const Results replayed = call.results();
   call.trial.check_close(replayed, expected(call.c));
 
@@ -106,9 +210,6 @@ TEST_CASE("a captured call replays bit for bit, even after the workspace has gro
   const Results direct = call.results();
   CHECK(same_bits(direct.out, replayed.out));
   CHECK(same_bits(direct.final_state, replayed.final_state));
-  cudaGraphExecDestroy(replay);
-  cudaGraphDestroy(graph);
-  cudaStreamDestroy(stream);
 }
 
 TEST_CASE("calls that follow each other without a pause see each other's states") {
@@ -123,15 +224,18 @@ TEST_CASE("calls that follow each other without a pause see each other's states"
   call.trial.check_close(call.results(), expected(call.c));
 }
 
-TEST_CASE("offsets past 2^31 elements", "[large]") {
+bool has_room(std::size_t gibibytes) {
   gpu();
   std::size_t free = 0;
   std::size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "query memory");
-  if (free < std::size_t{36} << 30) {
-    WARN("Left out: this test needs 36 GiB of GPU memory");
-    return;
-  }
+  if (free >= gibibytes << 30) return true;
+  WARN("Left out: this test needs " << gibibytes << " GiB of GPU memory");
+  return false;
+}
+
+TEST_CASE("offsets past 2^31 elements", "[large]") {
+  if (!has_room(36)) return;
   const auto [tokens, key_dim] = GENERATE(table<Index, Index>({{1, 64}, {70, 64}, {3, 7}}));
   DeviceCall call({.decay = tokens == 70 ? Decay::per_key : Decay::per_head,
                    .batch = 2,
@@ -141,6 +245,19 @@ TEST_CASE("offsets past 2^31 elements", "[large]") {
                   (Index{1} << 31) + 64);
   forward(runtime::CudaExecutor(), call.in, call.states, call.out);
   call.trial.check_close(call.results(), expected(call.c));
+}
+
+TEST_CASE("gradients at offsets past 2^31 elements", "[large][backward]") {
+  if (!has_room(52)) return;
+  DeviceCall call({.decay = GENERATE(Decay::per_head, Decay::per_key),
+                   .batch = 2,
+                   .tokens = 70,
+                   .key_dim = GENERATE(64, 7),
+                   .dtype = DType::bf16});
+  const DeviceLoss device(call, (Index{1} << 31) + 64);
+  runtime::CudaExecutor cuda;
+  device.run(cuda);
+  device.loss.check(device.gradients(), 5);
 }
 
 TEST_CASE("nothing has to be mapped around a tensor") {

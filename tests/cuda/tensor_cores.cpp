@@ -3,38 +3,15 @@
 #include <limits>
 
 #include "cuda/gpu.hpp"
-#include "properties/cases.hpp"
+#include "cuda/recipes.hpp"
 
 namespace qdelta::test {
 namespace {
-
-Trial tensor_core_trial(Recipe recipe) {
-  if (size_of(recipe.dtype) != 2) recipe.dtype = DType::bf16;
-  recipe.seed = seed();
-  return {backends().back(), Random(seed()), recipe, {}};
-}
 
 void check_recipe(const Recipe& recipe) {
   const Trial trial = tensor_core_trial(recipe);
   const Case c = generate(trial.recipe);
   trial.check_close(trial.run(c), expected(c));
-}
-
-/// So long, and with so few heads, that it is cut into segments. The decay is slight, so that what
-/// a segment is handed still counts at its end.
-Recipe segmented_recipe() {
-  return {.tokens = 4096 + 63,
-          .query_heads = 1,
-          .key_heads = 1,
-          .key_dim = 64,
-          .value_dim = 24,
-          .kind = InputKind::tiny_decay};
-}
-
-Case with_slow_forgetting(const Recipe& recipe) {
-  Case c = generate(recipe);
-  for (float& beta : c.beta.elements<float>()) beta *= 0.02F;
-  return c;
 }
 
 TEST_CASE("every head size, over more chunks than shared memory holds", "[sizes]") {

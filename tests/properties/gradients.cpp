@@ -1,70 +1,10 @@
 // Gradients agree with the reference's, for backends that have a backward pass.
-#include <array>
 #include <cmath>
 
-#include "properties/cases.hpp"
+#include "properties/loss.hpp"
 
 namespace qdelta::test {
 namespace {
-
-struct Member {
-  const char* name;
-  Tensor Gradients::*tensor;
-};
-
-constexpr std::array<Member, 8> kMembers{{{"q", &Gradients::q},
-                                          {"k", &Gradients::k},
-                                          {"v", &Gradients::v},
-                                          {"log_decay", &Gradients::log_decay},
-                                          {"beta", &Gradients::beta},
-                                          {"lambda", &Gradients::lambda},
-                                          {"x", &Gradients::x},
-                                          {"initial_state", &Gradients::initial_state}}};
-
-/// A case with random gradients for its results.
-struct Loss {
-  Trial& trial;
-  Case c = generate(sturdy(trial.recipe));
-  Tensor d_out = trial.random.normal(c.shape().output(), trial.result_type());
-  Tensor d_final = trial.random.normal(state_shape(c.shape(), c.state_layout), trial.result_type());
-
-  /// With one key, a normalised vector has no direction to move in, and its gradient is all
-  /// rounding. With a few tokens, a gate's gradient is a handful of numbers.
-  static Recipe& sturdy(Recipe& recipe) {
-    recipe.key_dim = detail::max_of(recipe.key_dim, 3);
-    recipe.batch = detail::max_of(recipe.batch, 16 / recipe.tokens);
-    return recipe;
-  }
-
-  [[nodiscard]] Gradients gradients(DType type) const {
-    Gradients got = c.blank_gradients(type);
-    for (const Member& member : kMembers) {
-      got.*member.tensor = poisoned((got.*member.tensor).shape(), type);
-    }
-    trial.backend.backward(c.inputs(), c.states(), {d_out, d_final}, got.views(), trial.options);
-    return got;
-  }
-
-  /// Five times the forward pass's tolerance: 1e-5 for ordinary input in f32.
-  void check() const {
-    const Gradients want = expected_gradients(c, {d_out, d_final});
-    const Gradients got = gradients(trial.result_type());
-    for (const Member& member : kMembers) {
-      INFO("the gradient of " << member.name);
-      const Tensor& exact = want.*member.tensor;
-      const Tensor zeros(exact.shape());
-      if (relative_error(exact, zeros) < 1e-25) {  // at the edge of f32, where denormals flush
-        CHECK(relative_error(got.*member.tensor, zeros) < 2e-25);
-        continue;
-      }
-      // On one key with β near 1, each write undoes the last, and a chunk's C² terms for the
-      // gradient of g cancel to a twentieth of one of them.
-      const bool cancels =
-          trial.recipe.kind == InputKind::identical_keys && member.tensor == &Gradients::log_decay;
-      trial.check_close(got.*member.tensor, exact, cancels ? 100 : 5);
-    }
-  }
-};
 
 void for_each_differentiable_trial(const std::function<void(Trial&)>& property, double share) {
   for_each_trial(
@@ -137,9 +77,9 @@ TEST_CASE("gradients repeat bit for bit, and narrow ones are rounded once", "[ba
         const Loss loss{trial};
         const Gradients wide = loss.gradients(DType::f32);
         const Gradients narrow = loss.gradients(DType::bf16);
-        for (const Member& member : kMembers) {
-          INFO(trial.describe() << ", the gradient of " << member.name);
-          CHECK(same_bits(Tensor(wide.*member.tensor, DType::bf16), narrow.*member.tensor));
+        for (const auto& [name, field] : detail::kGradientFields) {
+          INFO(trial.describe() << ", " << name);
+          CHECK(same_bits(Tensor(wide.*field, DType::bf16), narrow.*field));
         }
       },
       0.3);

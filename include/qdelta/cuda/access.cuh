@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <limits>
 
@@ -25,6 +26,12 @@ inline constexpr unsigned kAllLanes = 0xffffffffU;
 inline constexpr int kStrip = 16;
 
 QDELTA_DEVICE int lane_id() { return static_cast<int>(threadIdx.x % kWarp); }
+
+/// The block's dynamic shared memory.
+QDELTA_DEVICE std::byte* shared_memory() {
+  extern __shared__ __align__(1024) std::byte qdelta_shared_memory[];
+  return qdelta_shared_memory;
+}
 
 /// Tells the compiler that all lanes have the same value, so that it can branch on it freely.
 QDELTA_DEVICE int warp_uniform(unsigned value) {
@@ -93,7 +100,7 @@ QDELTA_DEVICE int shared_head(const Problem& p, int head, Index many, Index few)
 QDELTA_DEVICE int reading_head(const Problem& p, int head, int reader) {
   const auto states = static_cast<int>(p.shape.value_heads);
   if (p.head_map == HeadMap::tiled) return reader * states + head;
-  return head * (static_cast<int>(p.shape.query_heads) / states) + reader;
+  return head * (static_cast<int>(p.shape.output_heads()) / states) + reader;
 }
 
 /// The heads of the other tensors that go with a value head and one of its readers.
@@ -106,6 +113,13 @@ struct Heads {
         x(p.x && p.x.shape[2] == p.shape.value_heads ? head : key),
         out(p.shape.query_heads > p.shape.value_heads ? reading_head(p, head, reader) : head),
         query(shared_head(p, out, p.shape.output_heads(), p.shape.query_heads)) {}
+
+  QDELTA_DEVICE static Heads of_output(const Problem& p, int out) {
+    const auto states = static_cast<int>(p.shape.value_heads);
+    const int readers = static_cast<int>(p.shape.output_heads()) / states;
+    if (p.head_map == HeadMap::tiled) return {p, out % states, out / states};
+    return {p, out / readers, out % readers};
+  }
 };
 
 /// An element of 16 or 32 bits, not yet converted. Converting waits for the load, so a kernel

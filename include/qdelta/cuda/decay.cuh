@@ -166,7 +166,7 @@ template <class T>
 __global__ void __launch_bounds__(kWarpgroup, 3)
     decay_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
   ptx::follow_previous_kernel();
-  const auto [chunk, head] = ChunkJob(p, plan, blockIdx.x);
+  const auto [chunk, head] = ChunkJob(p, plan.chunks, p.shape.value_heads, blockIdx.x);
   if (chunk.slot < 0) return;
   const Heads heads(p, head, plan.reader);
   const int panels = plan.key_panels;

@@ -1,7 +1,8 @@
-// The ring of chunks in a sweep's shared memory, and the warpgroup that fills and empties it.
+// The chunks in a sweep's shared memory, and the warpgroup that brings them and takes the results.
 #pragma once
 
 #include "qdelta/cuda/plan.cuh"
+#include "qdelta/cuda/ring.cuh"
 #include "qdelta/cuda/rows.cuh"
 
 namespace qdelta::detail::gpu {
@@ -14,50 +15,64 @@ struct Pass {
   bool x_is_k;
   bool maps;  ///< computes each segment's M and N, and no outputs
   int warpgroups;
-
   int blocks_per_state;
-  int stages;
-  int stage_bytes;
+  Ring ring;
 };
 
 /// What one block of a sweep does: some columns of one head, over one segment.
+template <Role kRole>
 struct Job {
-  Piece piece;
+  static constexpr bool kReversed = kRole == Role::reverse;
+  Piece piece;  ///< its index counts segments in the order of the sweep
   Sequence whole, segment;
   int head;
   int first_column;
 
+  /// Returns whether the block has anything to do.
+  QDELTA_DEVICE bool find(const Problem& p, const Plan& plan, const Pass& pass, unsigned block) {
+    const auto value_heads = static_cast<unsigned>(p.shape.value_heads);
+    const unsigned state = block / pass.blocks_per_state;
+    piece = plan.segments.at(p, state / value_heads);
+    if (piece.sequence < 0) return false;
+    whole = guarded_sequence(p, piece.sequence);
+    const Index index = kReversed ? plan.segments.in(whole)-1 - piece.index : piece.index;
+    segment = plan.segments.cut(whole, static_cast<int>(index));
+    head = static_cast<int>(state % value_heads);
+    first_column = static_cast<int>(block % pass.blocks_per_state) * pass.warpgroups * kPanel;
+    return whole.slot >= 0 && !(pass.maps && is_last());
+  }
+
+  [[nodiscard]] QDELTA_DEVICE bool is_last() const {
+    return kReversed ? segment.begin == whole.begin : segment.end == whole.end;
+  }
   [[nodiscard]] QDELTA_DEVICE int chunks() const {
     return static_cast<int>(ceil_div(segment.length(), kChunk));
   }
+  /// The c-th in the order of the sweep.
   [[nodiscard]] QDELTA_DEVICE Sequence chunk(int c) const {
-    const Index begin = segment.begin + Index{c} * kChunk;
+    const Index begin = segment.begin + Index{kReversed ? chunks() - 1 - c : c} * kChunk;
     return {segment.row, begin, min_of(begin + kChunk, segment.end), segment.slot};
   }
-  /// The number of the first chunk's record. The next is Hv further on.
+  /// The number of the first one's record, and the step to the next.
   [[nodiscard]] QDELTA_DEVICE int first_record(const Problem& p) const {
-    const Index chunk = piece.first_chunk + (segment.begin - whole.begin) / kChunk;
-    return static_cast<int>(chunk * p.shape.value_heads + head);
+    const Index number = piece.first_chunk + (chunk(0).begin - whole.begin) / kChunk;
+    return static_cast<int>(number * p.shape.value_heads + head);
+  }
+  QDELTA_DEVICE static int record_step(const Problem& p) {
+    return static_cast<int>(kReversed ? -p.shape.value_heads : p.shape.value_heads);
   }
 };
 
 inline constexpr int kRecordRoom = static_cast<int>(round_up(sizeof(Record), 1024));
 
 /// A place in the ring. It holds a record; X and Q, panel by panel, so that they are one
-/// operand of 128 rows; K if that is not X; and a panel of V for each warpgroup. The barriers lie
-/// behind the last.
+/// operand of 128 rows; K if that is not X; and a panel of V for each warpgroup.
 template <class T, int kPanels>
-struct Stage {
+struct Stage : Slot {
   static constexpr int kTileBytes = kPanels * kPanelBytes;
   const Pass& pass;
-  int index = 0;
-  int parity = 0;
 
-  QDELTA_DEVICE void advance() {
-    if (++index < pass.stages) return;
-    index = 0;
-    parity ^= 1;
-  }
+  QDELTA_DEVICE explicit Stage(const Pass& pass) : Slot{pass.ring}, pass(pass) {}
 
   [[nodiscard]] QDELTA_DEVICE Record& record() const { return *reinterpret_cast<Record*>(base()); }
   [[nodiscard]] QDELTA_DEVICE Vectors<T> vectors() const {
@@ -69,38 +84,28 @@ struct Stage {
   [[nodiscard]] QDELTA_DEVICE Tile<T> values(int warpgroup = 0) const {
     return {base() + kRecordRoom + (pass.x_is_k ? 2 : 3) * kTileBytes + warpgroup * kPanelBytes};
   }
-  /// The chunk has arrived.
-  [[nodiscard]] QDELTA_DEVICE ptx::Barrier& full() const { return barriers()[2 * index]; }
-  /// Its outputs have replaced V, and nothing else is needed any more.
-  [[nodiscard]] QDELTA_DEVICE ptx::Barrier& done() const { return barriers()[2 * index + 1]; }
-
- private:
-  [[nodiscard]] QDELTA_DEVICE std::byte* base() const {
-    return shared_memory() + index * pass.stage_bytes;
-  }
-  [[nodiscard]] QDELTA_DEVICE ptx::Barrier* barriers() const {
-    return reinterpret_cast<ptx::Barrier*>(shared_memory() + pass.stages * pass.stage_bytes);
-  }
 };
 
 using Feeder = Mover<kWarpgroup>;
 
 /// Whenever a stage is done, sends its outputs off and loads a later chunk in their place.
-template <class T, int kPanels>
-QDELTA_DEVICE void feed(const Problem& p, const Plan& plan, const Pass& pass, const Job& job) {
+template <class T, int kPanels, Role kRole>
+QDELTA_DEVICE void feed(const Problem& p, const Plan& plan, const Pass& pass,
+                        const Job<kRole>& job) {
   if (threadIdx.x >= Feeder::kThreads) return;
   Heads heads(p, job.head, plan.reader);
   if (p.decay == Decay::per_key) heads.x = heads.query = heads.key = job.head;
-  const int bytes = pass.stage_bytes - kRecordRoom + plan.record_bytes;
-  Index record = job.first_record(p);
+  const int bytes = pass.ring.stage_bytes - kRecordRoom + plan.record_bytes;
+  int record = job.first_record(p);
   Stage<T, kPanels> stage{pass};
-  for (int c = 0; c < job.chunks() + pass.stages; ++c, stage.advance()) {
+  for (int c = 0; c < job.chunks() + pass.ring.stages; ++c, stage.advance()) {
     const Feeder mover{p, stage.full()};
-    if (c >= pass.stages) {
+    if (c >= pass.ring.stages) {
       stage.done().wait(stage.parity ^ 1);
       if (!pass.maps) {
-        mover.store(stage.values(), pass.out,
-                    {job.chunk(c - pass.stages), heads.out, job.first_column, pass.warpgroups});
+        mover.store(
+            stage.values(), pass.out,
+            {job.chunk(c - pass.ring.stages), heads.out, job.first_column, pass.warpgroups});
       }
     }
     if (c >= job.chunks()) continue;
@@ -115,7 +120,7 @@ QDELTA_DEVICE void feed(const Problem& p, const Plan& plan, const Pass& pass, co
     // The columns of M lie past the end of V, so they get the zeros that they need.
     mover.load(stage.values(), pass.v, {chunk, job.head, job.first_column, pass.warpgroups});
     mover.end_loads();
-    record += p.shape.value_heads;
+    record += job.record_step(p);
   }
   Feeder::finish_stores();
 }

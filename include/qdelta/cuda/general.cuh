@@ -54,17 +54,37 @@ struct Column {
     return along_key + gate(p.lambda, t) * recall(p.q, t, p.query_head(head));
   }
 
-  __device__ void step(Index t) const {
-    if (p.log_decay) {
-      // In double: α rounded to f32 would be off in the same direction at every token.
-      for_each_key([&](Index key) { state[key] *= exp(double{gate(p.log_decay, t, key)}); });
-    }
-    const Real beta = p.beta ? gate(p.beta, t) : 1;
-    const Real z = beta * (p.v.get<Real>(sequence.row, t, head, column) - predict(t));
-    const Index key_head = p.key_head(head);
-    const Real write = z * norm_factor(p.k, t, key_head);
-    for_each_key(
-        [&](Index key) { state[key] += write * p.k.get<Real>(sequence.row, t, key_head, key); });
+  __device__ Real strength(Index t) const { return p.beta ? gate(p.beta, t) : 1; }
+
+  __device__ void decay(Index t) const {
+    if (!p.log_decay) return;
+    // In double: α rounded to f32 would be off in the same direction at every token.
+    for_each_key([&](Index key) { state[key] *= exp(double{gate(p.log_decay, t, key)}); });
+  }
+
+  /// S += a · factor, for a token's q, k or x.
+  __device__ __noinline__ void add(Real factor, const View& tensor, Index t, Index tensor_head,
+                                   bool normalised = true) const {
+    if (normalised) factor *= norm_factor(tensor, t, tensor_head);
+    for_each_key([&](Index key) {
+      state[key] += factor * tensor.get<Real>(sequence.row, t, tensor_head, key);
+    });
+  }
+
+  /// Returns u = v − S'ᵀx.
+  __device__ Real step(Index t) const {
+    decay(t);
+    const Real u = p.v.get<Real>(sequence.row, t, head, column) - predict(t);
+    add(strength(t) * u, p.k, t, p.key_head(head));
+    return u;
+  }
+
+  /// Zeros, if there are no states or this sequence is padding.
+  __device__ void load(const View& states) const {
+    const Index slot = sequence.slot;
+    for_each_key([&](Index key) {
+      state[key] = states && slot >= 0 ? states.get<Real>(slot, head, key, column) : 0;
+    });
   }
 
   __device__ void write_outputs(Index t) const {
@@ -77,9 +97,7 @@ struct Column {
 
   __device__ void run(Index n) const {
     const Index slot = sequence.slot;
-    for_each_key([&](Index key) {
-      state[key] = p.initial && slot >= 0 ? p.initial.get<Real>(slot, head, key, column) : 0;
-    });
+    load(p.initial);
     for (Index t = sequence.begin; t < sequence.end; ++t) {
       if (slot >= 0) step(t);
       write_outputs(t);

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "qdelta/core/config.hpp"
+#include "qdelta/core/view.hpp"
 #include "qdelta/cuda/error.hpp"
 
 namespace qdelta::detail::gpu {
@@ -133,10 +133,13 @@ class Workspace {
   std::vector<DeviceMemory> retired_;
 };
 
-/// Deals out a workspace. Without a base it only counts.
+/// Deals out a workspace, or only counts how large one has to be.
 class Arena {
  public:
-  explicit Arena(std::byte* base = nullptr) : base_(base) {}
+  Arena() = default;
+  explicit Arena(std::byte* base) : base_(base), counts_(false) {}
+
+  [[nodiscard]] bool counts() const { return counts_; }
 
   template <class T>
   T* take(Index count) {
@@ -147,8 +150,25 @@ class Arena {
   [[nodiscard]] Index used() const { return used_; }
 
  private:
-  std::byte* base_;
+  std::byte* base_ = nullptr;
+  bool counts_ = true;
   Index used_ = 0;
 };
+
+/// For a view that stands for an input, and points to room in the workspace.
+inline MutableView writable(const View& room) {
+  return {const_cast<void*>(room.data), room.dtype, room.shape, room.strides, room.device};
+}
+
+/// Zeros a tensor from `take_tensor`.
+inline void clear(const MutableView& tensor, cudaStream_t stream) {
+  const auto bytes = static_cast<std::size_t>(tensor.size() * size_of(tensor.dtype));
+  check(cudaMemsetAsync(tensor.data, 0, bytes, stream), "clear memory");
+}
+
+inline MutableView take_tensor(Arena& arena, const Dims& shape, DType type) {
+  return {arena.take<std::byte>(element_count(shape) * size_of(type)), type, shape,
+          row_major_strides(shape), Device::cuda};
+}
 
 }  // namespace qdelta::detail::gpu

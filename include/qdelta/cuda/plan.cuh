@@ -1,16 +1,18 @@
-// What the kernels of a chunked call share: who does which tokens, and what they hand each other.
+// What the kernels of a chunked call hand each other.
 #pragma once
 
+#include "qdelta/cuda/pieces.cuh"
 #include "qdelta/cuda/tile.cuh"
 
 namespace qdelta::detail::gpu {
 
 /// The part of a chunk's equations that does not depend on the state. With raw x, q and k as rows,
 ///
-///     R = V − Diag(x_weight) X S − Diag(q_weight) Q S        Z = T R
-///     O = Diag(out_weight) Q S + P Z                         S ← γ S + Kᵀ Diag(write_weight) Z
+///     R = V − Diag(x_weight) X S − Diag(q_weight) Q S        U = T R
+///     O = Diag(out_weight) Q S + P U                         S ← γ S + Kᵀ Diag(write_weight) U
 ///
-/// T = (I + A)⁻¹ Diag(β). Norms, λ, the scale and a head's decay are all in T, P and the weights.
+/// β counts as part of the key that writes, so U is Z without it, and T = (I + A)⁻¹ with
+/// A_ij = β_j x_iᵀ D_ij k_j. β, norms, λ, the scale and a head's decay are in T, P and the weights.
 struct Record {
   std::byte triangles[96 * kRowBytes];  ///< T and P as a tile: see `Triangle`
   float x_weight[kChunk];
@@ -19,6 +21,27 @@ struct Record {
   float write_weight[kChunk];
   int refined;                         ///< whether T has a `Refinement`
   alignas(128) float gamma[kMaxKeys];  ///< for each key; a stored record ends after the last
+};
+
+/// The gates and norms of a chunk's tokens.
+struct alignas(16) Factors {
+  /// log₂ γ_i as the sum of two floats, so that a difference is accurate after any g.
+  float high[kChunk], low[kChunk];
+  float beta[kChunk], lambda[kChunk];
+  float q_norm[kChunk], k_norm[kChunk];  ///< what normalises q and k
+
+  [[nodiscard]] QDELTA_DEVICE float gamma(int i) const { return ptx::exp2(high[i] + low[i]); }
+  /// D_ij
+  [[nodiscard]] QDELTA_DEVICE float decay(int i, int j) const {
+    return ptx::exp2((high[i] - high[j]) + (low[i] - low[j]));
+  }
+  /// The same for the block whose corner is (row, column). Above the diagonal it may be infinite.
+  [[nodiscard]] QDELTA_DEVICE Block decays(int row, int column) const {
+    const auto difference = [&](const float* logs, int e) {
+      return Block::by_row(logs + row)[e] - Block::by_column(logs + column)[e];
+    };
+    return Block::of([&](int e) { return ptx::exp2(difference(high, e) + difference(low, e)); });
+  }
 };
 
 /// Where a block of T or P lies in `Record::triangles`. The upper right quarters are left out.
@@ -67,33 +90,8 @@ struct Vectors {
   Tile<T> x, q, k;
 };
 
-/// The `index`-th chunk or segment of a sequence.
-struct Piece {
-  int sequence;  ///< negative for none
-  int index;
-  int first_chunk;  ///< the number of the sequence's first chunk among all
-};
-
-/// The chunks, or the segments, of all sequences.
-struct Pieces {
-  Index tokens;  ///< in each but a sequence's last
-  Index count;   ///< for packed sequences, an upper bound
-  Piece* table;  ///< for packed sequences
-
-  [[nodiscard]] QDELTA_DEVICE Piece at(const Problem& p, unsigned number) const {
-    if (p.cu_seqlens) return table[number];
-    const unsigned each = static_cast<unsigned>(count) / static_cast<unsigned>(p.shape.sequences);
-    const auto n = static_cast<int>(number / each);
-    return {n, static_cast<int>(number % each),
-            n * static_cast<int>(ceil_div(p.shape.tokens, kChunk))};
-  }
-
-  [[nodiscard]] QDELTA_DEVICE Sequence cut(Sequence sequence, int index) const {
-    sequence.begin += index * tokens;
-    sequence.end = min_of(sequence.end, sequence.begin + tokens);
-    return sequence;
-  }
-};
+/// What a sweep is for. A backward pass replays the states, and carries their gradients in reverse.
+enum class Role : int { forward, replay, reverse };
 
 struct Plan {
   Division division;
@@ -101,12 +99,17 @@ struct Plan {
   Pieces segments;
   int key_panels;
   int value_panels;
+  int sweeps;         ///< that run side by side
   int reader;         ///< which of the query heads that share a state
   bool keeps_states;  ///< only the last reader does
 
   int record_bytes;
   std::byte* records;       ///< [chunks, Hv]
   Refinement* refinements;  ///< [chunks, Hv]
+  Factors* factors;         ///< [chunks, Hv], if a backward pass wants them
+  /// If a backward pass wants them, the state with which the sweep comes to each chunk:
+  /// [chunks, Hv, value panels, key panels] sheets.
+  std::byte* checkpoints;
 
   /// With per-key decay, Γ x, Γ q and K̂ stand in for x, q and k: [B, T, Hv, K].
   MutableView decayed_x, decayed_q, decayed_k;
@@ -128,46 +131,9 @@ struct Plan {
   [[nodiscard]] QDELTA_DEVICE Record& record(Index number) const {
     return *reinterpret_cast<Record*>(records + number * record_bytes);
   }
-};
-
-/// The chunk and the head that a record is for. A negative slot means that there is none.
-struct ChunkJob {
-  Sequence chunk{0, 0, 0, -1};
-  int head;
-
-  QDELTA_DEVICE ChunkJob(const Problem& p, const Plan& plan, unsigned record) {
-    const auto heads = static_cast<unsigned>(p.shape.value_heads);
-    head = static_cast<int>(record % heads);
-    if (record / heads >= plan.chunks.count) return;
-    const Piece piece = plan.chunks.at(p, record / heads);
-    if (piece.sequence >= 0)
-      chunk = plan.chunks.cut(guarded_sequence(p, piece.sequence), piece.index);
+  [[nodiscard]] QDELTA_DEVICE std::byte* checkpoint(Index record, int value_panel) const {
+    return checkpoints + (record * value_panels + value_panel) * key_panels * kPanelBytes;
   }
 };
-
-/// Lists the pieces of packed sequences, in any order. One block does it all.
-template <int kThreads>
-__global__ void __launch_bounds__(kThreads)
-    list_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
-  __shared__ unsigned long long chunks_listed, segments_listed;
-  ptx::follow_previous_kernel();
-  if (threadIdx.x == 0) chunks_listed = segments_listed = 0;
-  for (Index i = threadIdx.x; i < plan.chunks.count; i += kThreads) plan.chunks.table[i] = {-1};
-  for (Index i = threadIdx.x; i < plan.segments.count; i += kThreads) plan.segments.table[i] = {-1};
-  __syncthreads();
-  for (auto n = static_cast<int>(threadIdx.x); n < p.shape.sequences; n += kThreads) {
-    const Sequence sequence = guarded_sequence(p, n);
-    if (!plan.division.chunked(sequence)) continue;
-    const Index chunks = ceil_div(sequence.length(), kChunk);
-    const Index segments = ceil_div(sequence.length(), plan.segments.tokens);
-    const auto chunk = static_cast<Index>(atomicAdd(&chunks_listed, chunks));
-    const auto segment = static_cast<Index>(atomicAdd(&segments_listed, segments));
-    // Only bounds that go backwards can give more than there is room for.
-    if (chunk + chunks > plan.chunks.count || segment + segments > plan.segments.count) continue;
-    const auto first = static_cast<int>(chunk);
-    for (int i = 0; i < chunks; ++i) plan.chunks.table[chunk + i] = {n, i, first};
-    for (int i = 0; i < segments; ++i) plan.segments.table[segment + i] = {n, i, first};
-  }
-}
 
 }  // namespace qdelta::detail::gpu

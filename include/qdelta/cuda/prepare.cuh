@@ -59,7 +59,7 @@ class Preparer {
 
   QDELTA_DEVICE void finish(Record& record, Refinement& refinement) {
     __syncwarp();
-    scalars_.template finish<T>(p_, record);
+    scalars_.finish(p_, record);
     __syncwarp();
     for_each_lower([&](int i, int j) { weigh(i, j); });
     substitute(gram_.xk, desk_.results.diagonal);
@@ -71,6 +71,13 @@ class Preparer {
     for (unsigned i = 0; i < sizeof(Record::triangles) / 16; i += kWarp) {
       reinterpret_cast<uint4*>(record.triangles)[i + lane_id()] =
           desk_.results.triangles[i + lane_id()];
+    }
+  }
+
+  QDELTA_DEVICE void keep(Factors& factors) const {
+    const auto* from = reinterpret_cast<const uint4*>(static_cast<const Factors*>(&scalars_));
+    for (unsigned i = lane_id(); i < sizeof(Factors) / 16; i += kWarp) {
+      reinterpret_cast<uint4*>(&factors)[i] = from[i];
     }
   }
 
@@ -95,16 +102,12 @@ class Preparer {
     triangles().store(row_in_record(which, i), column_in_record(which, i, j), block);
   }
 
-  /// One block of P = scale · q_iᵀ D_ij k_j, and of −A = −β_i x_iᵀ D_ij k_j in place of X Kᵀ. The
+  /// One block of P = scale · β_j q_iᵀ D_ij k_j, and of −A in place of X Kᵀ. The
   /// substitution reads nothing on or above the diagonal, so only P needs a mask.
   QDELTA_DEVICE void weigh(int i, int j) {
     const Scalars& s = scalars_;
     const auto rows = [&](const float* numbers) { return Block::by_row(numbers + 16 * i); };
-    const auto columns = [&](const float* numbers) { return Block::by_column(numbers + 16 * j); };
-    const Block weight = columns(s.k_norm) * Block::of([&](int e) {
-                           return ptx::exp2((rows(s.high)[e] - columns(s.high)[e]) +
-                                            (rows(s.low)[e] - columns(s.low)[e]));
-                         });
+    const Block weight = Block::by_column(s.to_write + 16 * j) * s.decays(16 * i, 16 * j);
     Block& xk = gram_.xk[lower(i, j)];
     const Block& qk = gram_.qk[lower(i, j)];
     xk = weight *
@@ -115,13 +118,12 @@ class Preparer {
           })));
   }
 
-  /// T = U Diag(β). Returns whether it is so large that the error of rounding it would be
-  /// amplified, as it is with repeated keys.
+  /// Returns whether T is so large that the error of rounding it would be amplified, as it is with
+  /// repeated keys.
   QDELTA_DEVICE bool store_t() {
     float squares[2] = {};
     for_each_lower([&](int i, int j) {
-      Block& t = gram_.xk[lower(i, j)];
-      t = t * Block::by_row(scalars_.beta + 16 * j);
+      const Block& t = gram_.xk[lower(i, j)];
       triangles().store_transposed(row_in_record(Triangle::t, i),
                                    column_in_record(Triangle::t, i, j), Fragment<T>(t));
 #pragma unroll
@@ -132,8 +134,8 @@ class Preparer {
       store(Triangle::t, i, i + 1, Fragment<T>{});
       store(Triangle::p, i, i + 1, Fragment<T>{});
     }
-    return warp_sum(squares[0] + squares[1]) >
-           kIllConditioned * static_cast<float>(job_.chunk.length());
+    const float off_diagonal = warp_sum(squares[0] + squares[1]) - kChunk;
+    return off_diagonal > kIllConditioned * static_cast<float>(job_.chunk.length());
   }
 
   QDELTA_DEVICE void store_refinement(Refinement& refinement) const {
@@ -158,7 +160,7 @@ __global__ void __launch_bounds__(kPrepareWarps* kWarp, 1)
   ptx::follow_previous_kernel();
   const int warp = warp_uniform(threadIdx.x / kWarp);
   const unsigned record = blockIdx.x * (blockDim.x / kWarp) + warp;
-  const ChunkJob job(p, plan, record);
+  const ChunkJob job(p, plan.chunks, p.shape.value_heads, record);
   if (job.chunk.slot < 0) return;
   Preparer<T> preparer(p, job, reinterpret_cast<Desk*>(shared_memory())[warp]);
   if constexpr (kPerKey) {
@@ -167,6 +169,7 @@ __global__ void __launch_bounds__(kPrepareWarps* kWarp, 1)
     preparer.multiply(plan, vectors);
   }
   preparer.finish(plan.record(record), plan.refinements[record]);
+  if (plan.factors != nullptr) preparer.keep(plan.factors[record]);
 }
 
 template <class T>

@@ -1,8 +1,7 @@
 // Brings tensors whose rows are not aligned into a form that the tensor-core kernels can read.
 #pragma once
 
-#include "qdelta/cuda/access.cuh"
-#include "qdelta/cuda/launch.cuh"
+#include "qdelta/cuda/rows.cuh"
 
 namespace qdelta::detail::gpu {
 
@@ -36,11 +35,35 @@ __global__ void __launch_bounds__(kThreads) repack_kernel(View from, MutableView
   for (int i = 0; i < 8; ++i) target[i * to.strides[3]] = piece[i];
 }
 
-inline void launch_repack(const Queue& queue, const View& from, const MutableView& to) {
+/// Does nothing if either is absent, or if they are one tensor.
+inline void launch_repack(const Queue& queue, const View& from, const View& to) {
+  if (!from || !to || from.data == to.data) return;
   constexpr int kThreads = 256;
   const Dims& s = from.shape;
   const Index threads = s[0] * round_up(s[1], kWarp) * s[2] * (s[3] / 8);
-  launch(queue, repack_kernel<kThreads>, {ceil_div(threads, kThreads), kThreads}, from, to);
+  launch(queue, repack_kernel<kThreads>, {ceil_div(threads, kThreads), kThreads}, from,
+         writable(to));
+}
+
+/// The tensor itself, or room for it in the workspace if its rows are not aligned.
+template <class Void>
+BasicView<Void> aligned(const BasicView<Void>& tensor, Arena& arena) {
+  if (!tensor || has_aligned_rows(tensor)) return tensor;
+  return take_tensor(arena, tensor.shape, tensor.dtype);
+}
+
+inline Problem with_aligned_rows(Problem p, Arena& arena) {
+  for (View* input : {&p.q, &p.k, &p.v, &p.x}) *input = aligned(*input, arena);
+  p.out = aligned(p.out, arena);
+  return p;
+}
+
+/// Fills that room. The output too, because tokens outside all sequences have to stay as they are.
+inline void launch_alignment(const Queue& queue, const Problem& given, const Problem& aligned) {
+  for (const auto input : {&Problem::q, &Problem::k, &Problem::v, &Problem::x}) {
+    launch_repack(queue, given.*input, aligned.*input);
+  }
+  if (given.cu_seqlens) launch_repack(queue, given.out, aligned.out);
 }
 
 }  // namespace qdelta::detail::gpu

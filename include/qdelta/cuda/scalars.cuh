@@ -1,4 +1,4 @@
-// The gates and norms of a chunk's tokens.
+// Reads the gates of a chunk, and turns them and the norms into weights.
 #pragma once
 
 #include <numbers>
@@ -8,16 +8,12 @@
 namespace qdelta::detail::gpu {
 
 /// In one warp's shared memory. A lane looks after two tokens.
-struct alignas(16) Scalars {
-  /// log₂ γ_i as the sum of two floats, so that a difference is accurate after any g.
-  float high[kChunk], low[kChunk];
-  float beta[kChunk], lambda[kChunk];
-  float q_norm[kChunk],
-      k_norm[kChunk];  ///< sums of squares at first, then the factors that normalise
+struct Scalars : Factors {
   /// What row i of a Gram matrix is multiplied by: for −A from X Kᵀ and Q Kᵀ, and for P.
   float from_x[kChunk], from_q[kChunk], to_out[kChunk];
+  float to_write[kChunk];  ///< and column j, for both
 
-  ///  Tokens past the end neither decay nor write.
+  /// Tokens past the end neither decay nor write. Until `finish`, the norms are sums of squares.
   QDELTA_DEVICE void load_gates(const Problem& p, const Sequence& chunk, int head) {
     constexpr float kVanishes = -128;  // exp underflows well before this
     const bool per_head = p.decay == Decay::per_head;
@@ -51,7 +47,6 @@ struct alignas(16) Scalars {
   }
 
   /// Once the squares are summed: the factors of the rows, and the weights of the record.
-  template <class T>
   QDELTA_DEVICE void finish(const Problem& p, Record& record) {
     constexpr int kLast = kChunk - 1;
 #pragma unroll
@@ -62,22 +57,20 @@ struct alignas(16) Scalars {
       // The rule's x is x_share · (raw k, or the given x) + q_share · (raw q).
       const float x_share = p.eraser == Eraser::none ? 0 : (p.eraser == Eraser::given ? 1 : k);
       const float q_share = lambda[i] * q;
-      const float gamma = ptx::exp2(high[i] + low[i]);
-      // β is the diagonal of T. Round it here, and let k make up for that in f32.
-      const float rounded = unpack<T>(pack<T>(beta[i], 0), 0);
-      k_norm[i] = rounded != 0 ? k * __fdividef(beta[i], rounded) : k;
-      if (rounded != 0) beta[i] = rounded;
-      from_x[i] = -beta[i] * x_share;
-      from_q[i] = -beta[i] * q_share;
+      q_norm[i] = q;
+      k_norm[i] = k;
+      from_x[i] = -x_share;
+      from_q[i] = -q_share;
       to_out[i] = static_cast<float>(p.scale) * q;
-      record.x_weight[i] = gamma * x_share;
-      record.q_weight[i] = gamma * q_share;
-      record.out_weight[i] = gamma * to_out[i];
-      record.write_weight[i] =
-          k_norm[i] * ptx::exp2((high[kLast] - high[i]) + (low[kLast] - low[i]));
+      to_write[i] = beta[i] * k;
+      const float from_start = gamma(i);
+      record.x_weight[i] = from_start * x_share;
+      record.q_weight[i] = from_start * q_share;
+      record.out_weight[i] = from_start * to_out[i];
+      record.write_weight[i] = to_write[i] * decay(kLast, i);
     }
     if (p.decay == Decay::per_key) return;
-    const float whole = ptx::exp2(high[kLast] + low[kLast]);
+    const float whole = gamma(kLast);
     const auto keys = static_cast<int>(round_up(p.shape.key_dim, kPanel));
 #pragma unroll 1
     for (int key = lane_id(); key < keys; key += kWarp) record.gamma[key] = whole;

@@ -1,4 +1,4 @@
-// U = (I + A)⁻¹ for a strictly lower 64 × 64 matrix A, by one warp: forward substitution within
+// T = (I + A)⁻¹ for a strictly lower 64 × 64 matrix A, by one warp: forward substitution within
 // the 16 × 16 blocks on the diagonal, and then over blocks, all in f32 accuracy.
 #pragma once
 
@@ -35,7 +35,7 @@ QDELTA_DEVICE void multiply_add(Block& c, const Split& a, const Split& b) {
   add(a.high, b.high);
 }
 
-/// The diagonal blocks of −A in shared memory, which turn into those of U.
+/// The diagonal blocks of −A in shared memory, which turn into those of T.
 struct Diagonal {
   /// Rows and blocks are padded, so that the lanes' accesses fall into different banks.
   alignas(16) float values[4][16 + 2][16 + 4];
@@ -82,8 +82,8 @@ struct Diagonal {
   }
 };
 
-/// Replaces each block of −A by the transpose of that of U, a row of blocks at a time:
-/// U_ij = U_ii Σ_{j≤m<i} (−A_im) U_mj. Transposed, every operand is as the lanes already hold it.
+/// Replaces each block of −A by the transpose of that of T, a row of blocks at a time:
+/// T_ij = T_ii Σ_{j≤m<i} (−A_im) T_mj. Transposed, every operand is as the lanes already hold it.
 QDELTA_DEVICE void substitute(Block (&blocks)[kLowerBlocks], Diagonal& diagonal) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) diagonal.store(i, blocks[lower(i, i)]);

@@ -2,8 +2,6 @@
 // memory, and their products.
 #pragma once
 
-#include <cstddef>
-
 #include "qdelta/cuda/access.cuh"
 #include "qdelta/cuda/ptx.cuh"
 #include "qdelta/cuda/tuning.hpp"
@@ -15,12 +13,6 @@ using ptx::Word;
 inline constexpr int kRowBytes = 2 * kPanel;
 inline constexpr int kPanelBytes = kChunk * kRowBytes;
 inline constexpr int kWarpgroup = 4 * kWarp;
-
-/// The block's dynamic shared memory.
-QDELTA_DEVICE std::byte* shared_memory() {
-  extern __shared__ __align__(1024) std::byte qdelta_shared_memory[];
-  return qdelta_shared_memory;
-}
 
 /// 16 × 16 floats, as tensor cores accumulate them: eight to a lane.
 struct Block {
@@ -62,6 +54,41 @@ struct Block {
     numbers[row(6)] = (add ? numbers[row(6)] : 0) + (odd ? values[7] : values[6]);
   }
 
+  /// The sums of this lane's two rows, `row(0)` and `row(2)`.
+  [[nodiscard]] QDELTA_DEVICE float2 row_sums() const {
+    float2 sums{values[0] + values[1] + values[4] + values[5],
+                values[2] + values[3] + values[6] + values[7]};
+#pragma unroll
+    for (int step = 1; step < 4; step *= 2) {
+      sums.x += __shfl_xor_sync(kAllLanes, sums.x, step);
+      sums.y += __shfl_xor_sync(kAllLanes, sums.y, step);
+    }
+    return sums;
+  }
+  /// Writes the sums of the sixteen rows, or of the columns.
+  QDELTA_DEVICE void put_row_sums(float* numbers) const {
+    const float2 sums = row_sums();
+    if (column(0) == 0) numbers[row(0)] = sums.x, numbers[row(2)] = sums.y;
+  }
+  QDELTA_DEVICE void put_column_sums(float* numbers) const {
+#pragma unroll
+    for (const int e : {0, 1, 4, 5}) {
+      float sum = values[e] + values[e + 2];
+#pragma unroll
+      for (int step = 4; step < kWarp; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
+      if (row(0) == 0) numbers[column(e)] = sum;
+    }
+  }
+
+  QDELTA_DEVICE Block operator+(const Block& other) const {
+    return of([&](int e) { return values[e] + other[e]; });
+  }
+  QDELTA_DEVICE Block operator-(const Block& other) const {
+    return of([&](int e) { return values[e] - other[e]; });
+  }
+  QDELTA_DEVICE Block operator*(float factor) const {
+    return of([&](int e) { return values[e] * factor; });
+  }
   QDELTA_DEVICE Block operator*(const Block& other) const {
     return of([&](int e) { return values[e] * other[e]; });
   }
@@ -168,6 +195,33 @@ struct Tile {
   }
 };
 
+/// 64 × 64 numbers in the order of the fragments that make them up, so that a warp can store its
+/// registers straight to device memory, 128 bytes at a time.
+template <class T>
+struct Sheet {
+  static constexpr int kMatrixBytes = 4 * kWarp;  ///< of 8 × 8 numbers, one word of a fragment
+  std::byte* base;
+
+  [[nodiscard]] QDELTA_DEVICE std::byte* block(int row, int column) const {
+    return base + row * kRowBytes + column / 16 * 4 * kMatrixBytes;
+  }
+
+  QDELTA_DEVICE void store(int row, int column, const Fragment<T>& fragment) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      reinterpret_cast<Word*>(block(row, column))[i * kWarp + lane_id()] = fragment.words[i];
+    }
+  }
+  /// From shared memory.
+  [[nodiscard]] QDELTA_DEVICE Fragment<T> load_transposed(int row, int column) const {
+    const int matrix = lane_id() / 16 + (lane_id() & 8) / 4;
+    Fragment<T> fragment;
+    ptx::load_transposed(fragment.words,
+                         block(row, column) + matrix * kMatrixBytes + lane_id() % 8 * 16);
+    return fragment;
+  }
+};
+
 /// Products by four warps, each with its own rows of a and c, and all with the same b. On Hopper
 /// they run in the background, from `begin` until `finish`. Elsewhere each warp does its own at
 /// once: the registers are laid out alike.
@@ -239,6 +293,20 @@ QDELTA_DEVICE void multiply(Block* c, const Fragment<T>& a, Tile<T> b, int row, 
                  kOver == Over::rows ? b.load_transposed(row, column + 16 * n)
                                      : b.load_right(row + 16 * n, column));
   }
+#endif
+}
+
+/// c += a b, with 16 rows of a sheet.
+template <class T>
+QDELTA_DEVICE void multiply(Block (&c)[4], const Fragment<T>& a, Sheet<T> b, int row) {
+#if QDELTA_HOPPER
+  // Not swizzled. In units of 16 bytes: the address, and the steps to the next 8 rows and columns.
+  constexpr std::uint64_t kMatrix = Sheet<T>::kMatrixBytes / 16;
+  const std::uint64_t address = ptx::shared_address(b.block(row, 0)) / 16 % (1 << 14);
+  ptx::wgmma<T, 4, true, true>(c, a.words, address | kMatrix << 16 | 2 * kMatrix << 32);
+#else
+#pragma unroll
+  for (int n = 0; n < 4; ++n) multiply_add(c[n], a, b.load_transposed(row, 16 * n));
 #endif
 }
 

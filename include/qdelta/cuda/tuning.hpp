@@ -23,8 +23,8 @@ inline constexpr int kDecodeSideKv = 4;
 inline constexpr int kDecodeSideVk = 2;
 /// Warps per block of the token loop.
 inline constexpr int kStepWarps = 2;
-/// T is kept to twice the precision where the squared norms of its rows average more.
-inline constexpr float kIllConditioned = 1.5F;
+/// T is kept to twice the precision where its rows' squares, off the diagonal, average more.
+inline constexpr float kIllConditioned = 0.5F;
 /// Warps per block of the first pass.
 inline constexpr int kPrepareWarps = 4;
 

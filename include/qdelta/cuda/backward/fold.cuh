@@ -1,0 +1,258 @@
+// From a chunk's products to its gradients, in registers, where D_ij is one number for all keys.
+// The heads that share q and k are summed here, so dq and dk are written once.
+//
+// Hats mark normalised vectors. With dP_ij = scale · dO_i·U_j for j ≤ i, dM_ij = −dV_i·U_j for
+// j < i, and w = β k̂,
+//
+//     dq̂_i = γ_i · scale · (dO Sᵀ)_i + Σ_j dP_ij D_ij w_j
+//     dx_i = −γ_i (dV Sᵀ)_i + Σ_j dM_ij D_ij w_j
+//     dw_j = D_Cj (U Gᵀ)_j + Σ_i D_ij (dP_ij q̂_i + dM_ij x_i)
+#pragma once
+
+#include "qdelta/cuda/backward/ledger.cuh"
+#include "qdelta/cuda/backward/products.cuh"
+
+namespace qdelta::detail::gpu {
+
+struct Folded {
+  MutableView q, k;  ///< with aligned rows
+  GateShares gates;
+  bool projects;  ///< whether one slab has all the keys, and L2 normalisation is undone here
+};
+
+inline constexpr int kFoldBytes = 10 * kPanelBytes + sizeof(Ledger);
+
+template <class T>
+class Fold {
+ public:
+  using Results = Folded;
+  static constexpr int kSharedBytes = kFoldBytes;
+
+  QDELTA_DEVICE Fold(const Problem& p, const Tape& tape, const Folded& results, const Task& task,
+                     const Seat& seat)
+      : p_(p), tape_(tape), results_(results), task_(task), seat_(seat) {
+    copy_rows_in<kProductThreads>(q(), p.q, place());
+    copy_rows_in<kProductThreads>(k(), p.k, place());
+    park_d_q();
+  }
+
+  /// The first warp alone, because it is the last to use the factors of the head before.
+  QDELTA_DEVICE void expect(int head) const {
+    if (!keeps_ledger()) return;
+    const auto* from =
+        reinterpret_cast<const uint4*>(tape_.replay.factors + task_.record(p_, head));
+    __syncwarp();
+    for (unsigned i = lane_id(); i < sizeof(Factors) / 16; i += kWarp) {
+      ptx::copy_async(reinterpret_cast<uint4*>(&ledger().factors) + i, from + i);
+    }
+  }
+
+  QDELTA_DEVICE void take(int head, const Products& products) {
+    ptx::wait_for_copies();
+    ptx::publish_to_copy_engine();
+    meet();
+    const Block d_lambda = add_state_terms(products);
+    weigh_pairs(products, d_lambda);
+    meet();
+    add_pair_terms();
+    park_d_q();
+    if (keeps_ledger()) ledger().close(results_.gates, task_.chunk, head, task_.slab);
+  }
+
+  QDELTA_DEVICE void finish() {
+    fetch_d_q();
+    if (results_.projects) {
+      along(q(), d_q_).put_row_sums(ledger().radial_q[seat_.side] + seat_.row);
+      along(k(), d_k_).put_row_sums(ledger().radial_k[seat_.side] + seat_.row);
+    }
+    meet();
+    store(q(), d_q_, ledger().radial_q, factors().q_norm);
+    store(k(), d_k_, ledger().radial_k, factors().k_norm);
+    meet();
+    copy_rows_out<kProductThreads>(q(), results_.q, place());
+    copy_rows_out<kProductThreads>(k(), results_.k, place());
+  }
+
+ private:
+  using Over = warpgroup::Over;
+
+  QDELTA_DEVICE static void meet() { ptx::wait_at(1, kProductThreads); }
+  [[nodiscard]] QDELTA_DEVICE bool keeps_ledger() const { return seat_.row + seat_.side == 0; }
+
+  [[nodiscard]] QDELTA_DEVICE Tile<T> tile(int panel) const {
+    return {shared_memory() + tape_.ring.end() + panel * kPanelBytes};
+  }
+  [[nodiscard]] QDELTA_DEVICE Tile<T> q() const { return tile(0); }
+  [[nodiscard]] QDELTA_DEVICE Tile<T> k() const { return tile(2); }
+  /// The gradients of the raw Q Kᵀ and K Kᵀ.
+  [[nodiscard]] QDELTA_DEVICE Tile<T> d_qk() const { return tile(4); }
+  [[nodiscard]] QDELTA_DEVICE Tile<T> d_kk() const { return tile(5); }
+  [[nodiscard]] QDELTA_DEVICE Ledger& ledger() const {
+    return *reinterpret_cast<Ledger*>(tile(10).base);
+  }
+  [[nodiscard]] QDELTA_DEVICE const Factors& factors() const { return ledger().factors; }
+  [[nodiscard]] QDELTA_DEVICE Place place() const {
+    return {task_.chunk, task_.group, kSlabKeys * task_.slab, 2};
+  }
+  [[nodiscard]] QDELTA_DEVICE Tile<T> own(Tile<T> vectors) const {
+    return {vectors.base + seat_.side * kPanelBytes};
+  }
+
+  /// While the products are formed there are registers for only one of the two sums.
+  template <class Move>
+  QDELTA_DEVICE void for_each_parked(Move move) {
+    auto* parked = reinterpret_cast<float4*>(tile(6).base) + threadIdx.x;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) move(parked[i * kProductThreads], d_q_[i / 2].values + i % 2 * 4);
+  }
+  QDELTA_DEVICE void park_d_q() {
+    for_each_parked([](float4& to, const float* d) { to = {d[0], d[1], d[2], d[3]}; });
+  }
+  QDELTA_DEVICE void fetch_d_q() {
+    for_each_parked(
+        [](float4 from, float* d) { d[0] = from.x, d[1] = from.y, d[2] = from.z, d[3] = from.w; });
+  }
+
+  [[nodiscard]] QDELTA_DEVICE Block rows(const float* numbers) const {
+    return Block::by_row(numbers + seat_.row);
+  }
+  /// x = x_share · (raw k) + q_share · (raw q)
+  [[nodiscard]] QDELTA_DEVICE Block x_share() const {
+    return rows(factors().k_norm) * (p_.eraser == Eraser::none ? 0.0F : 1.0F);
+  }
+  [[nodiscard]] QDELTA_DEVICE Block q_share() const {
+    return rows(factors().q_norm) * rows(factors().lambda);
+  }
+
+  /// Its row sums are the inner products of the raw vectors with the rows of `blocks`.
+  [[nodiscard]] QDELTA_DEVICE Block along(Tile<T> vectors, const Block (&blocks)[4]) const {
+    Block sum{};
+#pragma unroll
+    for (int b = 0; b < 4; ++b) {
+      const Block vector = own(vectors).load(seat_.row, 16 * b).widened();
+#pragma unroll
+      for (int e = 0; e < 8; ++e) sum[e & 2] += vector[e] * blocks[b][e];
+    }
+    return sum;
+  }
+
+  /// The terms that pass through S or G. Returns a block whose row sums are their part of dλ.
+  QDELTA_DEVICE Block add_state_terms(const Products& in) {
+    const Factors& f = factors();
+    const Block to_end = rows(f.k_norm) * Block::of([&](int e) {
+                           return f.decay(kChunk - 1, seat_.row + Block::row(e));
+                         });
+    // One product at a time, so that its registers are free for the next.
+    const auto add = [&](Block(&sum)[4], const Block& weight, const Block(&product)[4]) {
+#pragma unroll
+      for (int b = 0; b < 4; ++b) sum[b] = sum[b] + weight * product[b];
+      warpgroup::pin(sum);
+    };
+    (to_end * along(k(), in.u_g)).put_row_sums(ledger().to_end[seat_.side] + seat_.row);
+    add(d_k_, to_end * rows(f.beta), in.u_g);
+    const Block gamma = Block::of([&](int e) { return f.gamma(seat_.row + Block::row(e)); });
+    const Block out_weight = gamma * rows(f.q_norm) * static_cast<float>(p_.scale);
+    const Block from_out = out_weight * along(q(), in.out_s);
+    fetch_d_q();
+    add(d_q_, out_weight, in.out_s);
+    const Block q_weight = gamma * q_share() * -1;
+    const Block x_weight = gamma * x_share() * -1;
+    const Block q_v_s = along(q(), in.v_s);
+    (from_out + q_weight * q_v_s + x_weight * along(k(), in.v_s))
+        .put_row_sums(ledger().from_start[seat_.side] + seat_.row);
+    add(d_q_, q_weight, in.v_s);
+    add(d_k_, x_weight, in.v_s);
+    const float whole = warp_sum(in.g_s[0] + in.g_s[1]);
+    if (lane_id() == 0) ledger().whole[warp()] = seat_.side < task_.panels(tape_) ? whole : 0;
+    return gamma * rows(f.q_norm) * q_v_s * -1;
+  }
+
+  [[nodiscard]] QDELTA_DEVICE int warp() const { return 4 * seat_.side + seat_.row / 16; }
+
+  /// Q Kᵀ and K Kᵀ over this slab's keys, for this warpgroup's half of the tokens.
+  QDELTA_DEVICE void multiply_grams(Block (&qk)[2], Block (&kk)[2]) const {
+#pragma unroll
+    for (int key = 0; key < kSlabKeys; key += 16) {
+      Fragment<T> query = q().load(seat_.row, key);
+      Fragment<T> eraser = k().load(seat_.row, key);
+      warpgroup::begin(query, eraser);
+      warpgroup::multiply<2, Over::columns>(qk, query, k(), 32 * seat_.side, key, key > 0);
+      warpgroup::multiply<2, Over::columns>(kk, eraser, k(), 32 * seat_.side, key, key > 0);
+      warpgroup::end();
+      warpgroup::finish<1>();
+    }
+    warpgroup::finish(qk, kk);
+  }
+
+  /// The gradients of the Gram matrices, and what each pair of tokens adds to those of the gates.
+  QDELTA_DEVICE void weigh_pairs(const Products& in, Block d_lambda) const {
+    const Factors& f = factors();
+    Block qk[2], kk[2], terms[2];
+    multiply_grams(qk, kk);
+#pragma unroll
+    for (int b = 0; b < 2; ++b) {
+      const int column = 32 * seat_.side + 16 * b;
+      const auto below = [&](const Block& block, int least) {
+        return Block::of([&](int e) {
+          return seat_.row + Block::row(e) - column - Block::column(e) >= least ? block[e] : 0.0F;
+        });
+      };
+      const Block weight = f.decays(seat_.row, column) * Block::by_column(f.k_norm + column);
+      const Block d_p = below(weight * in.out_u[b] * static_cast<float>(p_.scale), 0);
+      const Block d_m = below(weight * in.v_u[b] * -1, 1);
+      const Block to_qk = d_p * rows(f.q_norm) + d_m * q_share();
+      const Block to_kk = d_m * x_share();
+      const Block beta = Block::by_column(f.beta + column);
+      d_qk().store(seat_.row, column, Fragment<T>(to_qk * beta));
+      d_kk().store(seat_.row, column, Fragment<T>(to_kk * beta));
+      const Block d_beta = to_qk * qk[b] + to_kk * kk[b];
+      d_beta.put_column_sums(ledger().d_beta[seat_.row / 16] + column);
+      terms[b] = d_beta * beta;
+      d_lambda = d_lambda + d_m * beta * qk[b] * rows(f.q_norm);
+    }
+    d_lambda.put_row_sums(ledger().d_lambda[seat_.side] + seat_.row);
+    sum_spanning(terms, seat_.row, 32 * seat_.side, ledger().spanning[warp()]);
+  }
+
+  /// dQ += d(Q Kᵀ) K and dK += d(Q Kᵀ)ᵀ Q + (d(K Kᵀ) + d(K Kᵀ)ᵀ) K
+  QDELTA_DEVICE void add_pair_terms() {
+    warpgroup::pin(d_q_);
+    warpgroup::pin(d_k_);
+#pragma unroll
+    for (int token = 0; token < kChunk; token += 16) {
+      Fragment<T> a[] = {d_qk().load(seat_.row, token), d_qk().load_transposed(token, seat_.row),
+                         d_kk().load(seat_.row, token), d_kk().load_transposed(token, seat_.row)};
+      warpgroup::begin(a);
+      warpgroup::multiply<4, Over::rows>(d_q_, a[0], own(k()), token, 0);
+      warpgroup::multiply<4, Over::rows>(d_k_, a[1], own(q()), token, 0);
+      warpgroup::multiply<4, Over::rows>(d_k_, a[2], own(k()), token, 0);
+      warpgroup::multiply<4, Over::rows>(d_k_, a[3], own(k()), token, 0);
+      warpgroup::end();
+      warpgroup::finish<1>();
+    }
+    warpgroup::finish(d_q_, d_k_);
+  }
+
+  /// In place of the vectors. Normalising a takes a (a·da) / (Σa² + ε) from its gradient.
+  QDELTA_DEVICE void store(Tile<T> vectors, const Block (&gradient)[4],
+                           const float (&radial)[2][kChunk], const float* norm) const {
+#pragma unroll
+    for (int b = 0; b < 4; ++b) {
+      Block block = gradient[b];
+      if (results_.projects) {
+        block = block - (rows(radial[0]) + rows(radial[1])) * rows(norm) * rows(norm) *
+                            own(vectors).load(seat_.row, 16 * b).widened();
+      }
+      own(vectors).store(seat_.row, 16 * b, Fragment<T>(block));
+    }
+  }
+
+  const Problem& p_;
+  const Tape& tape_;
+  const Folded& results_;
+  const Task& task_;
+  const Seat& seat_;
+  Block d_q_[4] = {}, d_k_[4] = {};  ///< for this warp's tokens and keys
+};
+
+}  // namespace qdelta::detail::gpu

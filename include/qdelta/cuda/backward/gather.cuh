@@ -1,0 +1,155 @@
+// From each head's share of a gradient to the caller's tensors, of any type and strides. Sums run
+// in a fixed order, so they repeat bit for bit.
+#pragma once
+
+#include "qdelta/cuda/access.cuh"
+#include "qdelta/cuda/launch.cuh"
+
+namespace qdelta::detail::gpu {
+
+inline constexpr int kGatherThreads = 256;
+
+/// A token and head of a [B, T, H, …] tensor, from its number.
+struct Row {
+  Index batch, token, head;
+
+  QDELTA_DEVICE Row(const Dims& shape, Index number)
+      : batch(number / shape[2] / shape[1]),
+        token(number / shape[2] % shape[1]),
+        head(number % shape[2]) {}
+
+  /// Calls `visit(offset)` for the same token in each head of `shares` that this head serves.
+  template <class Visit>
+  QDELTA_DEVICE void for_each_share(const View& shares, Index heads, HeadMap map,
+                                    Visit visit) const {
+    const int members = static_cast<unsigned>(shares.shape[2]) / static_cast<unsigned>(heads);
+    const bool tiled = map == HeadMap::tiled;
+    Index at = shares.offset(batch, token, tiled ? head : head * members);
+    for (int m = 0; m < members; ++m, at += (tiled ? heads : 1) * shares.strides[2]) visit(at);
+  }
+};
+
+/// The gradients of a head's g, β and λ, as [B, T, H, parts], where the parts are still to be
+/// added.
+struct GateShares {
+  MutableView gates[3];
+
+  static GateShares take(Arena& arena, const Shape& s, Index parts, DType type) {
+    GateShares shares;
+    for (MutableView& gate : shares.gates) {
+      gate = take_tensor(arena, {s.batch, s.tokens, s.output_heads(), parts}, type);
+    }
+    return shares;
+  }
+
+  template <class Real>
+  QDELTA_DEVICE void put(Index row, Index token, int head, int part,
+                         const Real (&values)[3]) const {
+    const Index at = gates[0].offset(row, token, head, part);
+#pragma unroll
+    for (int i = 0; i < 3; ++i) static_cast<Real*>(gates[i].data)[at] = values[i];
+  }
+};
+
+template <class Real>
+__global__ void __launch_bounds__(kGatherThreads)
+    gather_gates_kernel(const __grid_constant__ GateShares from,
+                        const __grid_constant__ GateShares to, HeadMap map) {
+  ptx::follow_previous_kernel();
+  const View shares = from.gates[blockIdx.y];
+  const MutableView& gate = to.gates[blockIdx.y];
+  const Index number = Index{blockIdx.x} * kGatherThreads + threadIdx.x;
+  if (!gate || number >= gate.shape[0] * gate.shape[1] * gate.shape[2]) return;
+  const Row row(gate.shape, number);
+  Real sum = 0;
+  row.for_each_share(shares, gate.shape[2], map, [&](Index at) {
+    for (int part = 0; part < shares.shape[3]; ++part) {
+      sum += static_cast<const Real*>(shares.data)[at + part];
+    }
+  });
+  gate.set(sum, row.batch, row.token, row.head);
+}
+
+template <class Real>
+void launch_gather_gates(const Queue& queue, const BackwardProblem& b, const GateShares& shares) {
+  const Problem& p = b.forward;
+  const GateShares wanted{{p.decay == Decay::per_head ? b.wanted.log_decay : MutableView{},
+                           b.wanted.beta, b.wanted.lambda}};
+  const Index most = p.shape.batch * p.shape.tokens * p.shape.value_heads;
+  const Grid grid{.blocks = ceil_div(most, kGatherThreads), .threads = kGatherThreads, .rows = 3};
+  launch(queue, gather_gates_kernel<Real>, grid, shares, wanted, p.head_map);
+}
+
+/// A warp for each vector. If `normalised` is there, this is its gradient, and still has the part
+/// that normalising takes away: da −= a (a·da) / (Σa² + ε). `to` may be `shares` itself.
+template <class Real>
+__global__ void __launch_bounds__(kGatherThreads)
+    gather_kernel(View shares, MutableView to, View normalised, HeadMap map) {
+  ptx::follow_previous_kernel();
+  const Index number = (Index{blockIdx.x} * kGatherThreads + threadIdx.x) / kWarp;
+  if (number >= to.shape[0] * to.shape[1] * to.shape[2]) return;
+  const Row row(to.shape, number);
+  const auto sum = [&](Index i) {
+    Real total = 0;
+    row.for_each_share(shares, to.shape[2], map, [&](Index at) {
+      total += load<Real>(shares.data, shares.dtype, at + i * shares.strides[3]);
+    });
+    return total;
+  };
+  const auto input = [&](Index i) {
+    return normalised ? normalised.get<Real>(row.batch, row.token, row.head, i) : 0;
+  };
+  Real radial = 0;
+  if (normalised) {
+    Real squares = 0;
+    for (Index i = lane_id(); i < to.shape[3]; i += kWarp) {
+      const Real a = input(i);
+      radial += a * sum(i);
+      squares += a * a;
+    }
+    radial = warp_sum(radial) / (warp_sum(squares) + Real(kL2Epsilon));
+  }
+  for (Index i = lane_id(); i < to.shape[3]; i += kWarp) {
+    to.set(sum(i) - radial * input(i), row.batch, row.token, row.head, i);
+  }
+}
+
+/// Does nothing if `to` is not wanted, or is finished already.
+template <class Real>
+void launch_gather(const Queue& queue, const Problem& p, const View& shares, const MutableView& to,
+                   const View& input = {}) {
+  const View normalised = p.l2norm ? input : View{};
+  if (to.size() == 0 || (shares.data == to.data && !normalised)) return;
+  const Index threads = to.shape[0] * to.shape[1] * to.shape[2] * kWarp;
+  launch(queue, gather_kernel<Real>, {ceil_div(threads, kGatherThreads), kGatherThreads}, shares,
+         to, normalised, p.head_map);
+}
+
+/// Tokens before the first packed sequence or after the last have no effect, so no gradient.
+template <int kThreads>
+__global__ void __launch_bounds__(kThreads)
+    clear_outside_kernel(const __grid_constant__ BackwardProblem b) {
+  ptx::follow_previous_kernel();
+  const Problem& p = b.forward;
+  const Index count = p.shape.sequences;
+  const Index begin = count > 0 ? guarded_sequence(p, 0).begin : 0;
+  const Index end = count > 0 ? max_of(begin, guarded_sequence(p, count - 1).end) : 0;
+  const InputGradients& w = b.wanted;
+  for (Index outside = blockIdx.x; outside < p.shape.tokens - (end - begin); outside += gridDim.x) {
+    const Index token = outside < begin ? outside : outside + end - begin;
+    for (const MutableView* to : {&w.q, &w.k, &w.v, &w.log_decay, &w.beta, &w.lambda, &w.x}) {
+      const Index width = to->rank() == 4 ? to->shape[3] : 1;
+      for (Index i = threadIdx.x; *to && i < to->shape[2] * width; i += kThreads) {
+        to->set(0.0F, 0, token, i / width, i % width);
+      }
+    }
+  }
+}
+
+template <int kThreads = kGatherThreads>
+void launch_clear_outside(const Queue& queue, const BackwardProblem& b) {
+  if (!b.forward.cu_seqlens) return;
+  launch(queue, clear_outside_kernel<kThreads>, {queue.gpu.multiprocessors, kThreads}, b);
+}
+
+}  // namespace qdelta::detail::gpu

@@ -1,0 +1,9 @@
+#include "cuda/instances.cuh"
+
+namespace qdelta::detail::gpu {
+
+template void launch_spread<float>(const Queue&, const BackwardProblem&, const Spread<float>&);
+template void schedule_general<float>(const Queue&, const BackwardProblem&, Arena&);
+template void schedule_general<double>(const Queue&, const BackwardProblem&, Arena&);
+
+}  // namespace qdelta::detail::gpu

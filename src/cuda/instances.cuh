@@ -1,0 +1,23 @@
+// The large kernels are compiled in files of their own, once each and side by side.
+#pragma once
+
+#include "qdelta/cuda/backward/chunked.cuh"
+#include "qdelta/cuda/backward/general.cuh"
+
+namespace qdelta::detail::gpu {
+
+extern template void launch_first_pass<__nv_bfloat16>(const Queue&, const Problem&, const Plan&);
+extern template void launch_first_pass<__half>(const Queue&, const Problem&, const Plan&);
+extern template void launch_chunked<__nv_bfloat16>(const Queue&, const Problem&, Plan);
+extern template void launch_chunked<__half>(const Queue&, const Problem&, Plan);
+
+extern template void launch_backward<__nv_bfloat16>(const Queue&, const BackwardProblem&,
+                                                    const BackwardPlan&);
+extern template void launch_backward<__half>(const Queue&, const BackwardProblem&,
+                                             const BackwardPlan&);
+extern template void launch_spread<float>(const Queue&, const BackwardProblem&,
+                                          const Spread<float>&);
+extern template void schedule_general<float>(const Queue&, const BackwardProblem&, Arena&);
+extern template void schedule_general<double>(const Queue&, const BackwardProblem&, Arena&);
+
+}  // namespace qdelta::detail::gpu
