@@ -5,6 +5,7 @@
 #include <string>
 
 #include "qdelta/core/backward.hpp"
+#include "qdelta/core/padding.hpp"
 #include "qdelta/cpu/plan.hpp"
 #include "qdelta/cpu/schedule.hpp"
 #include "qdelta/cpu/staging.hpp"
@@ -58,7 +59,7 @@ class BasicCpu {
       if (sequence.slot >= 0) {
         kernels_.forward(problem, task, scratch);
       } else if (index % plan.per_sequence() == 0) {
-        fill(problem.out.select(0, sequence.row).slice(0, sequence.begin, sequence.end), 0.0);
+        detail::write_padding(problem, sequence);
       }
     });
   }

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "qdelta/core/padding.hpp"
 #include "qdelta/core/problem.hpp"
 #include "qdelta/core/tensor.hpp"
 #include "qdelta/reference/recurrence.hpp"
@@ -94,7 +95,7 @@ void for_each_head(const Problem& problem, const Visit& visit) {
   for (Index n = 0; n < problem.shape.sequences; ++n) {
     const Sequence sequence = problem.sequence(n);
     if (sequence.slot < 0) {
-      fill(problem.out.select(0, sequence.row).slice(0, sequence.begin, sequence.end), 0.0);
+      write_padding(problem, sequence);
       continue;
     }
     for (Index head = 0; head < problem.shape.value_heads; ++head) visit(n, head);
