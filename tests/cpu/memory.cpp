@@ -88,7 +88,7 @@ TEST_CASE("scratch memory does not grow up to a million tokens") {
 }
 
 TEST_CASE("a backward pass that has to replay segments gives the same gradients") {
-  // 1 MiB a state, so that only 16 of the 50 are kept at a time.
+  // 1 MiB a state, so that fewer than half of the 50 are kept at a time.
   const Case c = generate({.tokens = 99,
                            .query_heads = 1,
                            .key_heads = 1,

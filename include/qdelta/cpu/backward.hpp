@@ -12,6 +12,7 @@ namespace qdelta::detail::cpu {
 template <class S>
 class BackwardKernel {
   using Real = typename S::Real;
+  static constexpr Index kPanel = kTileWidth<S>;
 
  public:
   BackwardKernel(const BackwardProblem& problem, const BackwardTask& task, Arena& arena)
@@ -19,7 +20,7 @@ class BackwardKernel {
         given_(problem.given),
         wanted_(problem.wanted),
         task_(task),
-        chunk_(problem_, arena, Erasing::spelled),
+        chunk_(problem_, arena),
         products_(chunk_, problem_, arena, ahead_),
         vectors_(chunk_, products_, problem_, arena),
         keys_(problem_.shape.key_dim),
@@ -33,19 +34,23 @@ class BackwardKernel {
         d_log_decay_(by_chunk(wanted_.log_decay, arena)),
         d_beta_(by_chunk(wanted_.beta, arena)),
         d_lambda_(by_chunk(wanted_.lambda, arena)),
-        d_initial_(problem_, task, arena, wanted_.initial_state.shape[1], 1, keys_, width_) {
-    const Index affordable = kKeptStateBytes / (keys_ * width_ * Index{sizeof(Real)});
+        d_initial_(problem_, task, arena, wanted_.initial_state.shape[1], width_ / kPanel, keys_,
+                   kPanel) {
+    Arena one;
+    const Record measured(problem_, width_, one);
+    record_bytes_ = one.used();
+    const Index affordable = kKeptStateBytes / (state_size() * Index{sizeof(Real)} + record_bytes_);
     const auto balanced = static_cast<Index>(__builtin_sqrt(static_cast<double>(chunks_)));
     segment_ = max_of(min_of(chunks_, max_of(affordable, balanced)), 1);
     segments_ = ceil_div(chunks_, segment_);
-    g_ = arena.take_rows<Real>(keys_, width_);
-    last_state_ = arena.take_rows<Real>(keys_, width_);
-    errors_ = arena.take_rows<Real>(segment_ * size_, width_);
-    states_ = arena.take_rows<Real>((segments_ + segment_) * keys_, width_);
+    g_ = arena.take<Real>(state_size());
+    records_ = arena.take<std::byte>(segment_ * record_bytes_);
+    states_ = arena.take<Real>((segments_ + segment_ + 1) * state_size());
   }
 
   void run(const Sequence& sequence) {
     sequence_ = sequence;
+    for (Index chunk = 0; chunk < segment_; ++chunk) record(chunk).packing.clear();
     const Shape& shape = problem_.shape;
     const Index heads = shape.output_heads();
     for (Index member = 0; member < heads / task_.groups; ++member) {
@@ -58,6 +63,15 @@ class BackwardKernel {
   }
 
  private:
+  /// What a replay leaves for the reverse pass, beside the state.
+  struct Record {
+    Packing<S> packing;
+    Rows<Real> errors;
+
+    Record(const Problem& problem, Index width, Arena& arena)
+        : packing(problem, arena), errors(arena.take_rows<Real>(chunk_size(problem), width)) {}
+  };
+
   /// A chunk of a [B, T, H, D] gradient is C rows, and of a [B, T, H] one a single row.
   SharedGradient<S> by_chunk(const MutableView& gradient, Arena& arena) const {
     const bool vectors = gradient.rank() == 4;
@@ -75,24 +89,28 @@ class BackwardKernel {
     return {sequence_.row, first, min_of(size_, sequence_.end - first)};
   }
 
-  /// The first state of each segment has a place of its own. The rest share theirs.
-  [[nodiscard]] Rows<Real> state_before(Index chunk) const {
-    const Index within = chunk % segment_;
-    return states_.from((within == 0 ? chunk / segment_ : segments_ + within) * keys_);
-  }
-  [[nodiscard]] Rows<Real> errors_of(Index chunk) const {
-    return errors_.from(chunk % segment_ * size_);
-  }
+  [[nodiscard]] Index state_size() const { return PanelState<S>::elements(keys_, width_); }
 
-  void read_or_zero(const Block& from, Index rows, Rows<Real> to) const {
-    if (from) return Pack<S>::read(from, to, width_);
-    Pack<S>::fill(to, rows, width_, 0);
+  /// The first state of each segment has a place of its own. The rest share theirs.
+  [[nodiscard]] PanelState<S> state_before(Index chunk) const {
+    const Index within = chunk == chunks_ ? segment_ : chunk % segment_;
+    const Index place = within == 0 ? chunk / segment_ : segments_ + within;
+    return {states_ + place * state_size(), keys_, width_};
+  }
+  [[nodiscard]] PanelState<S> g() const { return {g_, keys_, width_}; }
+
+  [[nodiscard]] std::byte* record_memory(Index chunk) const {
+    return records_ + chunk % segment_ * record_bytes_;
+  }
+  [[nodiscard]] Record record(Index chunk) const {
+    Arena arena(record_memory(chunk));
+    return {problem_, width_, arena};
   }
 
   void run_head() {
     const Index n = task_.sequence;
-    read_or_zero(state_block(problem_.initial, n, head_), keys_, state_before(0));
-    read_or_zero(reader_ == 0 ? state_block(given_.final_state, n, head_) : Block{}, keys_, g_);
+    state_before(0).read(state_block(problem_.initial, n, head_));
+    g().read(reader_ == 0 ? state_block(given_.final_state, n, head_) : Block{});
     for (Index chunk = 0; chunk < chunks_; ++chunk) replay(chunk);
     for (Index segment = segments_ - 1; segment >= 0; --segment) {
       const Index first = segment * segment_;
@@ -100,43 +118,62 @@ class BackwardKernel {
       for (Index chunk = first; end < chunks_ && chunk < end; ++chunk) replay(chunk);
       for (Index chunk = end - 1; chunk >= first; --chunk) reverse(chunk);
     }
-    d_initial_.add(out_head_, 0, g_, state_block(wanted_.initial_state, n, head_));
+    const MutableBlock d_initial = state_block(wanted_.initial_state, n, head_);
+    for (Index column = 0; column < width_; column += kPanel) {
+      d_initial_.add(out_head_, column / kPanel, g().panel(column).rows(),
+                     d_initial.some_columns(column, kPanel));
+    }
   }
 
   void replay(Index chunk) {
     const Tokens tokens = tokens_of(chunk);
-    queue_prefetch(chunk + 1, false);
-    chunk_.prepare(tokens, head_, reader_, false);
-    Pack<S>::read(token_block(problem_.v, tokens, head_), errors_of(chunk), width_);
-    const Rows<Real> next = chunk + 1 < chunks_ ? state_before(chunk + 1) : last_state_;
-    products_.replay(state_before(chunk), errors_of(chunk), next);
+    const Record kept = record(chunk);
+    chunk_.prepare(kept.packing, tokens, head_, reader_);
+    Pack<S>::read(token_block(problem_.v, tokens, head_), kept.errors, width_);
+    ahead_.clear();
+    prefetch_inputs(chunk + 1, problem_.v);
+    start_prefetch(products_.replay_steps());
+    products_.replay(state_before(chunk), kept.errors, state_before(chunk + 1));
   }
 
   void reverse(Index chunk) {
     const Tokens tokens = tokens_of(chunk);
-    queue_prefetch(chunk - 1, true);
-    chunk_.prepare(tokens, head_, reader_);
+    const Record kept = record(chunk);
+    chunk_.prepare(kept.packing, tokens, head_, reader_);
     const Rows<Real> d_out = products_.flow.alternate(1);
-    read_or_zero(token_block(given_.out, tokens, out_head_), tokens.count, d_out);
+    if (given_.out) {
+      Pack<S>::read(token_block(given_.out, tokens, out_head_), d_out, width_);
+    } else {
+      Pack<S>::fill(d_out, tokens.count, width_, 0);
+    }
     for (Index i = 0; i < tokens.count; ++i) {
       S::scale(d_out[i], static_cast<Real>(problem_.scale), d_out[i], width_);
     }
-    products_.reverse(state_before(chunk), errors_of(chunk), g_);
+    ahead_.clear();
+    for_each_gradient(tokens,
+                      [&](const SharedGradient<S>& sum, Rows<Real>, const MutableBlock& to) {
+                        sum.prefetch(ahead_, out_head_, chunk, to);
+                      });
+    prefetch_inputs(chunk - 1, given_.out);
+    start_prefetch(products_.reverse_steps());
+    products_.reverse(state_before(chunk), kept.errors, g(), state_before(max_of(chunk - 1, 0)));
     vectors_.compute();
+    for_each_gradient(tokens,
+                      [&](const SharedGradient<S>& sum, Rows<Real> share, const MutableBlock& to) {
+                        sum.add(out_head_, chunk, share, to);
+                      });
+  }
 
-    const auto deliver = [&](const SharedGradient<S>& sum, Rows<Real> share,
-                             const MutableView& to) {
-      sum.add(out_head_, chunk, share, own_block(to, tokens));
-    };
-    deliver(d_q_, vectors_.q, wanted_.q);
-    deliver(d_k_, vectors_.k, wanted_.k);
-    deliver(d_x_, vectors_.x, wanted_.x);
-    deliver(d_v_, products_.flow.alternate(0), wanted_.v);
-    deliver(d_beta_, {products_.d_beta, 0}, wanted_.beta);
-    deliver(d_lambda_, {vectors_.lambda, 0}, wanted_.lambda);
-    deliver(d_log_decay_,
-            chunk_.per_key() ? vectors_.log_decay : Rows<Real>{vectors_.head_decay, 0},
-            wanted_.log_decay);
+  /// Calls `visit(sum over heads, this head's share, the caller's block)`.
+  template <class Visit>
+  void for_each_gradient(Tokens tokens, const Visit& visit) const {
+    visit(d_q_, vectors_.q(), own_block(wanted_.q, tokens));
+    visit(d_k_, vectors_.k(), own_block(wanted_.k, tokens));
+    visit(d_x_, vectors_.x(), own_block(wanted_.x, tokens));
+    visit(d_v_, products_.flow.alternate(0), own_block(wanted_.v, tokens));
+    visit(d_beta_, {products_.d_beta, 0}, own_block(wanted_.beta, tokens));
+    visit(d_lambda_, {vectors_.lambda, 0}, own_block(wanted_.lambda, tokens));
+    visit(d_log_decay_, vectors_.log_decay, own_block(wanted_.log_decay, tokens));
   }
 
   /// The head of a [B, T, H, …] tensor that serves the current output head.
@@ -152,23 +189,18 @@ class BackwardKernel {
                               : gate_block(tensor, tokens, own_head(tensor));
   }
 
-  void queue_prefetch(Index chunk, bool reversing) {
-    ahead_.clear();
+  /// `values` is v for a replay, and do for the reverse pass.
+  void prefetch_inputs(Index chunk, const View& values) {
     if (chunk < 0 || chunk >= chunks_) return;
     const Tokens tokens = tokens_of(chunk);
-    ahead_.add(own_block(problem_.k, tokens));
-    ahead_.add(own_block(problem_.q, tokens));
-    ahead_.add(own_block(problem_.x, tokens));
-    ahead_.add(own_block(reversing ? given_.out : problem_.v, tokens));
-    if (chunk_.per_key()) ahead_.add(own_block(problem_.log_decay.values, tokens));
-    if (reversing) {
-      if (d_q_.is_last(out_head_)) ahead_.add(own_block(wanted_.q, tokens));
-      if (d_k_.is_last(out_head_)) ahead_.add(own_block(wanted_.k, tokens));
-      ahead_.add(own_block(wanted_.v, tokens));
-    }
-    ahead_.add(errors_of(chunk), size_);
-    ahead_.add(state_before(reversing || chunk + 1 == chunks_ ? chunk : chunk + 1), keys_);
-    ahead_.spread_over(products_.prefetch_steps());
+    ahead_.add(record_memory(chunk), record_bytes_);
+    chunk_.prefetch(ahead_, record(chunk).packing, tokens, head_, reader_);
+    ahead_.add(own_block(values, tokens));
+  }
+
+  void start_prefetch(Index steps) {
+    ahead_.open_pages();
+    ahead_.spread_over(steps);
   }
 
   const Problem& problem_;
@@ -186,10 +218,10 @@ class BackwardKernel {
   SharedGradient<S> d_q_, d_k_, d_v_, d_x_, d_log_decay_, d_beta_, d_lambda_, d_initial_;
   Index segment_ = 1;  ///< chunks in each
   Index segments_ = 0;
-  Rows<Real> g_;
-  Rows<Real> last_state_;
-  Rows<Real> errors_;
-  Rows<Real> states_;
+  Index record_bytes_ = 0;
+  Real* g_;
+  std::byte* records_;
+  Real* states_;
 
   Sequence sequence_{};
   Index out_head_ = 0;

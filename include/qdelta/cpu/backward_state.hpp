@@ -5,11 +5,12 @@
 
 namespace qdelta::detail::cpu {
 
-/// S is the state before the chunk, and G the gradient of the state after it. Both are K × V rows.
-/// As in `Chunk`, tokens have pairs of rows; the even ones here are gradients with respect to −x.
+/// S is the state before the chunk, and G the gradient of the state after it.
+/// As in `Packing`, tokens have pairs of rows; the even ones here are gradients with respect to −x.
 template <class S>
 class StateProducts {
   using Real = typename S::Real;
+  using Vec = typename S::Vec;
   static constexpr Index kPanel = kTileWidth<S>;
 
  public:
@@ -23,6 +24,7 @@ class StateProducts {
   StateProducts(const Chunk<S>& chunk, const Problem& problem, Arena& arena, Prefetcher& ahead)
       : chunk_(chunk),
         stages_(chunk, problem, ahead),
+        ahead_(ahead),
         keys_(problem.shape.key_dim),
         key_width_(round_up(keys_, S::kLanes)),
         values_(problem.shape.value_dim),
@@ -38,57 +40,80 @@ class StateProducts {
     d_z_ = arena.take_rows<Real>(size, width_);
     turned_ = arena.take_rows<Real>(width_, 2 * size);
     product_ = arena.take_rows<Real>(key_width_, 2 * size);
-    spare_ = {arena.take<Real>(2 * size * kPanel), kPanel};
+    spare_ = {arena.take<Real>(2 * size * kPanel)};
+    row_products_ = arena.take<Real>(key_width_ * S::kLanes);
   }
 
   /// V, padded to whole panels.
   [[nodiscard]] Index width() const { return width_; }
-  [[nodiscard]] Index prefetch_steps() const { return width_ / kPanel * stages_.steps_per_panel(); }
 
-  /// The forward pass without outputs. `errors` holds V on entry, and U = V − X̄ S − M Z after,
-  /// where Z = Diag(β) U.
-  void replay(Rows<Real> state, Rows<Real> errors, Rows<Real> next_state) {
+  /// How often each pass calls the prefetcher.
+  [[nodiscard]] Index replay_steps() const {
+    return width_ / kPanel * stages_.prefetch_steps(chunk_.count);
+  }
+  [[nodiscard]] Index reverse_steps() const { return replay_steps() + 2 * keys_ / kTileRows<S>; }
+
+  /// The forward pass without outputs. Sets `errors` to U = V − X̄ S − M Z, where Z = Diag(β) U.
+  void replay(const PanelState<S>& state, Rows<Real> errors, const PanelState<S>& next_state) {
+    const Rows<Real> x = spell_out_x();
     for (Index column = 0; column < width_; column += kPanel) {
+      const Rows<Real> z = z_.from(0, column);
       for_each_tile<kTileRows<S>>(chunk_.count, [&]<int kTokens>(Index first, Constant<kTokens>) {
-        solve_tile<kTokens>(first, state.from(0, column), errors.from(0, column),
-                            z_.from(0, column));
+        solve_tile<kTokens>(first, x, state.panel(column), errors.from(0, column), z);
       });
-      stages_.advance(state.from(0, column), z_.from(0, column), next_state.from(0, column),
-                      spare_);
+      stages_.advance(state.panel(column), z, next_state.panel(column), spare_);
     }
   }
 
-  /// Sets every public member, and takes G back to the start of the chunk.
-  void reverse(Rows<Real> state, Rows<Real> errors, Rows<Real> g) {
+  /// Sets every public member, and takes G back to the start of the chunk. `earlier` is fetched.
+  void reverse(const PanelState<S>& state, Rows<Real> errors, const PanelState<S>& g,
+               const PanelState<S>& earlier) {
     const Index count = chunk_.count;
     for (Index i = 0; i < count; ++i) S::scale(z_[i], chunk_.beta[i], errors[i], width_);
-    sum_rows_of_product(state, g);
-    Pack<S>::transpose(z_, count, values_, turned_);
+    Pack<S>::transpose(z_, count, width_, turned_);
     times_transposed(g, count, d_leaving);  // Z Gᵀ
 
+    Pack<S>::fill({row_products_, 0}, 1, key_width_ * S::kLanes, 0);
     for (Index column = 0; column < width_; column += kPanel) {
       for_each_tile<kTileRows<S>>(count, [&]<int kTokens>(Index after, Constant<kTokens>) {
-        back_substitute_tile<kTokens>(count - after - kTokens, g.from(0, column), column);
+        back_substitute_tile<kTokens>(count - after - kTokens, g.panel(column), column);
       });
-      retreat(g.from(0, column), column);
+      add_row_products(state.panel(column), g.panel(column));
+      retreat(g.panel(column), column, address_of(earlier.panel(column).data));
     }
+    sum_row_products();
     for (Index i = 0; i < count; ++i) d_beta[i] = S::dot(d_z_[i], errors[i], width_);
 
     for (Index i = 0; i < count; i += S::kLanes) {  // (dV, dO) Zᵀ
       const Index rows = min_of(S::kLanes, count - i);
       multiply<S>(flow.from(2 * i), turned_, 2 * rows, i + rows, values_, d_mixing.from(2 * i));
     }
-    Pack<S>::transpose(flow, 2 * count, values_, turned_);
+    Pack<S>::transpose(flow, 2 * count, width_, turned_);
     times_transposed(state, 2 * count, d_entering);  // (dV, dO) Sᵀ
   }
 
  private:
+  /// The rows of X̄, but for `since_start`. Q-Delta's borrow memory that only `reverse` needs.
+  [[nodiscard]] Rows<Real> spell_out_x() const {
+    const Chunk<S>& c = chunk_;
+    if (c.lambda == nullptr) return c.entering.alternate(0);
+    for (Index i = 0; i < c.count; ++i) {
+      const Vec lambda(c.lambda[i]);
+      for (Index d = 0; d < key_width_; d += S::kLanes) {
+        S::store(d_leaving[i] + d, S::fma(lambda, S::load(c.entering[2 * i + 1] + d),
+                                          S::load(c.entering[2 * i] + d)));
+      }
+    }
+    return d_leaving;
+  }
+
   template <int kTokens>
-  void solve_tile(Index first, Rows<Real> state, Rows<Real> errors, Rows<Real> z) const {
+  void solve_tile(Index first, Rows<Real> x, Panel<S> state, Rows<Real> errors,
+                  Rows<Real> z) const {
     const Chunk<S>& c = chunk_;
     const Rows<Real> mixing = c.mixing.alternate(0).from(first);
     Tile<S, kTokens> tile;
-    tile.add_product(as_left(c.entering.alternate(0).from(first)), state, c.erases() ? keys_ : 0);
+    if (c.erases()) stages_.add_times_state(tile, x.from(first), state);
     QDELTA_UNROLL
     for (int i = 0; i < kTokens; ++i) {
       tile.scale_row(i, -c.since_start[first + i]);
@@ -107,13 +132,13 @@ class StateProducts {
 
   /// dz_j = K̂_j G + Σ_{i ≥ j} P_ij do_i − Σ_{i > j} M_ij dv_i, and dv_j = β_j dz_j.
   template <int kTokens>
-  void back_substitute_tile(Index first, Rows<Real> g, Index column) const {
+  void back_substitute_tile(Index first, Panel<S> g, Index column) const {
     const Chunk<S>& c = chunk_;
     const Index end = first + kTokens;
     const Rows<Real> mixing = c.mixing.from(2 * first, first);
     const Rows<Real> own = flow.from(2 * first, column);
     Tile<S, kTokens> tile;
-    tile.add_product(as_left_transposed(c.leaving.from(0, first)), g, keys_);
+    stages_.add_times_state(tile, c.leaving.from(first), g);
     QDELTA_UNROLL
     for (int j = 0; j < kTokens; ++j) tile.scale_row(j, c.until_end[first + j]);
     tile.add_product(as_left_transposed(mixing.from(2 * kTokens)), own.from(2 * kTokens),
@@ -130,36 +155,60 @@ class StateProducts {
     }
   }
 
-  /// G = Γ_C G + Q̄ᵀ dO − X̄ᵀ dV
-  void retreat(Rows<Real> g, Index column) const {
-    for (Index row = 0; row < 2 * chunk_.count; ++row) {
-      const Real gamma = chunk_.since_start[row / 2];
-      S::scale(spare_[row], row % 2 == 0 ? -gamma : gamma, flow[row] + column, kPanel);
+  /// G = Γ_C G + Q̄ᵀ dO − X̄ᵀ dV, where X̄ᵀ dV = Ēᵀ dV + Q̄ᵀ Diag(λ) dV.
+  void retreat(Panel<S> g, Index column, Address next) const {
+    const Chunk<S>& c = chunk_;
+    for (Index i = 0; i < c.count; ++i) {
+      const Real gamma = c.since_start[i];
+      spare_.set_row(2 * i, c.erases() ? -gamma : 0, flow[2 * i] + column);
+      spare_.set_row(2 * i + 1, gamma, flow[2 * i + 1] + column);
+      if (c.lambda != nullptr) S::add(spare_[2 * i + 1], c.lambda[i], spare_[2 * i], kPanel);
     }
-    stages_.decay_and_add(g, as_left_transposed(chunk_.entering), spare_, 2 * chunk_.count, g);
+    stages_.decay_and_add(g, c.entering, spare_, 2 * c.count, g, next);
   }
 
-  /// to = (matrix · turned)ᵀ: turning the few rows twice costs less than turning a state once.
-  void times_transposed(Rows<Real> matrix, Index rows, Rows<Real> to) const {
-    multiply<S>(matrix, turned_, keys_, rows, values_, product_);
+  /// to = (state · turned)ᵀ: turning the few rows twice costs less than turning a state once.
+  void times_transposed(const PanelState<S>& state, Index rows, Rows<Real> to) const {
+    for_each_strip<S>(rows, [&]<int kVectors>(Index row, Constant<kVectors>) {
+      for_each_tile<kStripRows<S, kVectors>>(keys_, [&]<int kRows>(Index d, Constant<kRows>) {
+        ahead_.step();
+        Tile<S, kRows, kVectors> tile;
+        for (Index column = 0; column < width_; column += kPanel) {
+          tile.add_product(as_left(state.panel(column).rows(d)), turned_.from(column, row), kPanel);
+        }
+        tile.store(product_.from(d, row));
+      });
+    });
     Pack<S>::fill(product_.from(keys_), key_width_ - keys_, rows, 0);
     Pack<S>::transpose(product_, keys_, rows, to);
   }
 
-  /// The row sums of S ⊙ G.
-  void sum_rows_of_product(Rows<Real> state, Rows<Real> g) const {
-    for (Index first = 0; first < keys_; first += S::kLanes) {
-      typename S::Vec sums[S::kLanes];
-      for (int i = 0; i < S::kLanes; ++i) {
-        sums[i] =
-            first + i < keys_ ? S::products(state[first + i], g[first + i], width_) : S::zero();
+  /// A panel's share of the row sums of S ⊙ G, kept as one vector for each row.
+  void add_row_products(Panel<S> state, Panel<S> g) const {
+    const Rows<Real> sums{row_products_, S::kLanes};
+    for (Index d = 0, keys = keys_; d < keys; ++d) {
+      Vec sum = S::load(sums[d]);
+      QDELTA_UNROLL
+      for (Index at = 0; at < kPanel; at += S::kLanes) {
+        sum = S::fma(S::load(state[d] + at), S::load(g[d] + at), sum);
       }
+      S::store(sums[d], sum);
+    }
+  }
+
+  void sum_row_products() const {
+    for (Index first = 0; first < keys_; first += S::kLanes) {
+      Vec sums[S::kLanes];
+      QDELTA_UNROLL
+      for (int i = 0; i < S::kLanes; ++i)
+        sums[i] = S::load(row_products_ + (first + i) * S::kLanes);
       S::store(d_whole_decay + first, S::row_sums(sums));
     }
   }
 
   const Chunk<S>& chunk_;
   PanelStages<S> stages_;
+  Prefetcher& ahead_;
   Index keys_;
   Index key_width_;
   Index values_;
@@ -168,7 +217,8 @@ class StateProducts {
   Rows<Real> d_z_;
   Rows<Real> turned_;
   Rows<Real> product_;
-  Rows<Real> spare_;
+  Panel<S> spare_;
+  Real* row_products_;
 };
 
 }  // namespace qdelta::detail::cpu

@@ -1,7 +1,7 @@
 // Sums the gradient of an input over the output heads that share it.
 #pragma once
 
-#include "qdelta/cpu/task.hpp"
+#include "qdelta/cpu/prefetch.hpp"
 #include "qdelta/simd/pack.hpp"
 
 namespace qdelta::detail::cpu {
@@ -29,9 +29,7 @@ class SharedGradient {
   void add(Index out_head, Index part, Rows<Real> share, const MutableBlock& to) const {
     if (!to) return;
     if (sharers_ == 1) return Pack<S>::write(share, to);
-    const Index head_in_task =
-        tiled_ ? out_head % heads_ / groups_ : out_head / sharers_ % (heads_ / groups_);
-    const Rows<Real> sum = sums_.from((head_in_task * parts_ + part) * rows_);
+    const Rows<Real> sum = partial_sum(out_head, part);
     const bool first = turn(out_head) == 0;
     const bool last = is_last(out_head);
     for (Index row = 0; row < to.rows; ++row) {
@@ -41,11 +39,25 @@ class SharedGradient {
     if (last) Pack<S>::write(share, to);
   }
 
+  /// Queues the memory that `add` will touch.
+  void prefetch(Prefetcher& ahead, Index out_head, Index part, const MutableBlock& to) const {
+    if (!to) return;
+    if (sharers_ > 1)
+      ahead.add(partial_sum(out_head, part).data, rows_ * sums_.stride * Index{sizeof(Real)});
+    if (is_last(out_head)) ahead.add(to);
+  }
+
+ private:
+  [[nodiscard]] Rows<Real> partial_sum(Index out_head, Index part) const {
+    const Index head_in_task =
+        tiled_ ? out_head % heads_ / groups_ : out_head / sharers_ % (heads_ / groups_);
+    return sums_.from((head_in_task * parts_ + part) * rows_);
+  }
+
   [[nodiscard]] bool is_last(Index out_head) const {
     return sharers_ == 1 || turn(out_head) + 1 == sharers_;
   }
 
- private:
   [[nodiscard]] Index turn(Index out_head) const {
     return tiled_ ? out_head / heads_ : out_head % sharers_;
   }

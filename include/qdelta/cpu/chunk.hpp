@@ -1,68 +1,50 @@
-// The part of a chunk that does not depend on the state: its packed vectors, A, P and the decays.
+// The part of a chunk that does not depend on the state: A, P and the decays.
 #pragma once
 
-#include "qdelta/cpu/operands.hpp"
+#include "qdelta/cpu/packing.hpp"
 #include "qdelta/simd/tile.hpp"
 
 namespace qdelta::detail::cpu {
 
-/// What a chunk's erasing rows hold.
-enum class Erasing : std::uint8_t {
-  shared,   ///< k or the caller's x. For Q-Delta, λ combines the two rows of each product
-  spelled,  ///< x itself, whatever the rule
-};
-
-/// Each token has a pair of rows, an even one for erasing (e) and an odd one for reading (q), so
-/// that one product with a pair serves both.
-///
 /// Decays between tokens are built from the g between them alone, never from the ratio or the
 /// difference of two running totals, which g = −∞ or −1e6 would spoil.
 template <class S>
-class Chunk {
+class Chunk : public Packing<S> {
   using Real = typename S::Real;
   using Vec = typename S::Vec;
   static constexpr int kLanes = S::kLanes;
 
  public:
-  Index count = 0;      ///< tokens
-  Rows<Real> pairs;     ///< 2C × K: e_i and q_i
-  Rows<Real> keys;      ///< C × K: k, if x is spelled out
-  Rows<Real> keys_t;    ///< K × C: Kᵀ
-  Rows<Real> mixing;    ///< 2C × C: −x_iᵀ D_ij k_j and q_iᵀ D_ij k_j, for j ≤ i only
-  Real* beta;           ///< C
-  Real* lambda;         ///< C; null unless the rule is Q-Delta
-  Real* query_factors;  ///< C: what L2 normalisation multiplied q by
-  Real* key_factors;    ///< C: the same for k
+  using Packing<S>::pairs, Packing<S>::keys, Packing<S>::gram;
+
+  Index count = 0;    ///< tokens
+  Rows<Real> mixing;  ///< 2C × C: −x_iᵀ D_ij k_j and q_iᵀ D_ij k_j, for j ≤ i only
+  Real* beta;         ///< C
+  Real* lambda;       ///< C: x = e + λq. Null unless the rule is Q-Delta
 
   // One decay per head scales rows of the products, and leaves q and k to be shared among heads.
   // One per key has to go into the operands. Either way:
   Rows<Real> entering;  ///< 2C × K: with `since_start`, the rows Γ_i e_i and Γ_i q_i
   Real* since_start;    ///< C
-  Rows<Real> leaving;   ///< K × C: with `until_end`, the columns D_Cj k_j
+  Rows<Real> leaving;   ///< C × K: with `until_end`, the rows D_Cj k_j
   Real* until_end;      ///< C
   Real* whole_decay;    ///< K: the diagonal of Γ_C
   Rows<Real> alpha;     ///< C × K, per key only
   Rows<Real> ratios;    ///< C × C: D_ij for j ≤ i, per head only
 
-  Chunk(const Problem& problem, Arena& arena, Erasing erasing)
-      : problem_(problem), operands_(problem), spelled_(erasing == Erasing::spelled) {
+  Chunk(const Problem& problem, Arena& arena) : problem_(problem), operands_(problem) {
     const Index size = round_up(chunk_size(problem), kLanes);
     const Index width = operands_.key_width();
-    entering = pairs = arena.take_rows<Real>(2 * size, width);
-    keys = spelled_ ? arena.take_rows<Real>(size, width) : pairs.alternate(0);
-    leaving = keys_t = arena.take_rows<Real>(width, size);
+    keys_t_ = arena.take_rows<Real>(width, size);
     mixing = arena.take_rows<Real>(2 * size, size);
-    gram_ = arena.take_rows<Real>(2 * size, size);
     beta = arena.take<Real>(size);
     lambda = problem.lambda ? arena.take<Real>(size) : nullptr;
-    query_factors = arena.take<Real>(size);
-    key_factors = arena.take<Real>(size);
     since_start = arena.take<Real>(size);
     until_end = arena.take<Real>(size);
     whole_decay = arena.take<Real>(width);
     if (per_key()) {
       entering = arena.take_rows<Real>(2 * size, width);
-      leaving = arena.take_rows<Real>(width, size);
+      leaving = arena.take_rows<Real>(size, width);
       alpha = arena.take_rows<Real>(size, width);
     } else {
       ratios = arena.take_rows<Real>(size, size);
@@ -73,66 +55,38 @@ class Chunk {
   [[nodiscard]] bool per_key() const { return problem_.decay == Decay::per_key; }
   [[nodiscard]] bool erases() const { return problem_.eraser != Eraser::none; }
 
-  /// Sets every member for some tokens of a value head and one of its readers. What the last
-  /// call has already packed for these tokens is kept. Without `reading`, P is left out.
-  void prepare(Tokens tokens, Index head, Index reader, bool reading = true) {
+  /// Sets every member for some tokens of a value head and one of its readers.
+  void prepare(const Packing<S>& packing, Tokens tokens, Index head, Index reader) {
+    Packing<S>::operator=(packing);
     count = tokens.count;
-    const bool repacked = pack_vectors(tokens, head, reader);
+    const bool new_gram = packing.update(problem_, tokens, head, reader);
     Operands<S>::read_gate(problem_.beta, tokens, head, 1, beta);
     if (lambda != nullptr) Operands<S>::read_gate(problem_.lambda, tokens, head, 0, lambda);
-    if (spelled_ && !problem_.x) spell_out_x();
+    if (new_gram) Pack<S>::transpose(keys, count, problem_.shape.key_dim, keys_t_);
     if (per_key()) {
       decay_per_key(tokens, head);
-      gram_per_key();
+      if (new_gram) gram_per_key();
     } else {
       decay_per_head(tokens, head);
-      if (repacked || spelled_) gram_per_head(reading);
+      if (new_gram) gram_per_head();
     }
     mix();
   }
 
+  /// Queues what `prepare` would read.
+  void prefetch(Prefetcher& ahead, const Packing<S>& packing, Tokens tokens, Index head,
+                Index reader) const {
+    packing.prefetch(ahead, problem_, tokens, head, reader);
+    const View& g = problem_.log_decay.values;
+    ahead.add(per_key() ? token_block(g, tokens, head) : gate_block(g, tokens, head));
+    ahead.add(gate_block(problem_.beta.values, tokens, head));
+    ahead.add(gate_block(problem_.lambda.values, tokens, head));
+  }
+
  private:
-  /// What `pairs` and `keys_t` hold.
-  struct Packed {
-    Index first_token = -1;
-    Index key_head = -1;
-    Index x_head = -1;
-    Index query_head = -1;
-  };
-
-  bool pack_vectors(Tokens tokens, Index head, Index reader) {
-    const Packed now{tokens.first, problem_.key_head(head), problem_.x ? problem_.x_head(head) : 0,
-                     problem_.query_head(problem_.output_head(head, reader))};
-    const bool new_tokens = now.first_token != packed_.first_token;
-    const bool new_keys = new_tokens || now.key_head != packed_.key_head;
-    const bool new_x = new_keys || now.x_head != packed_.x_head;
-    const bool new_queries = new_tokens || now.query_head != packed_.query_head;
-    packed_ = now;
-    if (new_keys) {
-      operands_.read_normalised(problem_.k, tokens, now.key_head, keys, key_factors);
-      Pack<S>::transpose(keys, count, problem_.shape.key_dim, keys_t);
-    }
-    if (new_x && problem_.x) {  // over k, which has been kept in keys_t
-      operands_.read_plain(problem_.x, tokens, now.x_head, pairs.alternate(0));
-    }
-    if (new_queries) {
-      operands_.read_normalised(problem_.q, tokens, now.query_head, pairs.alternate(1),
-                                query_factors);
-    }
-    return new_x || new_queries;
-  }
-
-  void spell_out_x() {
-    for (Index i = 0; i < count; ++i) {
-      for (Index d = 0; d < operands_.key_width(); d += kLanes) {
-        Vec x = erases() ? S::load(keys[i] + d) : S::zero();
-        if (lambda != nullptr) x = S::fma(Vec(lambda[i]), S::load(pairs[2 * i + 1] + d), x);
-        S::store(pairs[2 * i] + d, x);
-      }
-    }
-  }
-
   void decay_per_head(Tokens tokens, Index head) {
+    entering = pairs;
+    leaving = keys;
     Operands<S>::read_gate(problem_.log_decay, tokens, head, 0, log_decay_);
     double total = 0;
     for (Index i = 0; i < count; ++i) since_start[i] = static_cast<Real>(total += log_decay_[i]);
@@ -168,42 +122,46 @@ class Chunk {
         S::store(entering[2 * i + 1] + d, gamma * S::load(pairs[2 * i + 1] + d));
       }
       S::store(whole_decay + d, S::exp(total));
+      Vec remaining(Real(1));
+      for (Index j = count - 1; j >= 0; --j) {
+        S::store(leaving[j] + d, remaining * S::load(keys[j] + d));
+        remaining *= S::load(alpha[j] + d);
+      }
     }
   }
 
   /// e_i·k_j and q_i·k_j, leaving out whole vectors above the diagonal.
-  void gram_per_head(bool reading) {
-    const bool both = reading && (erases() || spelled_);
-    const Index per_token = both ? 2 : 1;
-    const Rows<Real> left = both ? pairs : pairs.alternate(reading ? 1 : 0);
-    const Rows<Real> to = both ? gram_ : gram_.alternate(reading ? 1 : 0);
+  void gram_per_head() {
+    const Index per_token = erases() ? 2 : 1;
+    const Rows<Real> left = erases() ? pairs : pairs.alternate(1);
+    const Rows<Real> to = erases() ? gram : gram.alternate(1);
     for (Index i = 0; i < count; i += kLanes) {
       const Index rows = min_of(kLanes, count - i);
-      multiply<S>(left.from(per_token * i), keys_t, per_token * rows, i + rows,
+      multiply<S>(left.from(per_token * i), keys_t_, per_token * rows, i + rows,
                   problem_.shape.key_dim, to.from(per_token * i));
     }
   }
 
-  /// e_iᵀ D_ij k_j and q_iᵀ D_ij k_j. The keys decay token by token on the way, and end as K̂.
+  /// e_iᵀ D_ij k_j and q_iᵀ D_ij k_j. The keys decay token by token on the way.
   void gram_per_key() {
     for (Index j = 0; j < count; j += kLanes) {
       for_each_tile<4>(count - j, [&]<int kTokens>(Index offset, Constant<kTokens>) {
-        decaying_gram_tile<kTokens>(j + offset, j, offset == 0 ? keys_t : leaving);
+        decaying_gram_tile<kTokens>(j + offset, j);
       });
     }
   }
 
   template <int kTokens>
-  void decaying_gram_tile(Index first, Index j, Rows<Real> source) {
+  void decaying_gram_tile(Index first, Index j) {
     typename Vec::batch_bool_type earlier[kTokens];
     QDELTA_UNROLL
     for (int i = 0; i < kTokens; ++i) earlier[i] = S::count_from(j) < Vec(Real(first + i));
     const Rows<Real> left = pairs.from(2 * first);
     const Rows<Real> decay = alpha.from(first);
-    const Rows<Real> decayed = leaving;
+    const Rows<Real> decayed = keys_t_;
     Tile<S, 2 * kTokens, 1> tile;
     for (Index d = 0, depth = problem_.shape.key_dim; d < depth; ++d) {
-      Vec key[1] = {S::load(source[d] + j)};
+      Vec key[1] = {S::load(decayed[d] + j)};
       QDELTA_UNROLL
       for (int i = 0; i < kTokens; ++i) {
         key[0] = xsimd::select(earlier[i], key[0] * Vec(decay[i][d]), key[0]);
@@ -212,7 +170,7 @@ class Chunk {
       }
       S::store(decayed[d] + j, key[0]);
     }
-    tile.store(gram_.from(2 * first, j));
+    tile.store(gram.from(2 * first, j));
   }
 
   /// X Kᵀ = E Kᵀ + Diag(λ) Q Kᵀ, and the decay per head.
@@ -220,9 +178,9 @@ class Chunk {
     for (Index i = 0; i < count; ++i) {
       for (Index j = 0; j <= i; j += kLanes) {
         const Vec ratio = per_key() ? Vec(Real(1)) : S::load(ratios[i] + j);
-        const Vec reading = S::load(gram_[2 * i + 1] + j);
-        Vec erasing = S::load(gram_[2 * i] + j);
-        if (lambda != nullptr && !spelled_) erasing = S::fma(Vec(lambda[i]), reading, erasing);
+        const Vec reading = S::load(gram[2 * i + 1] + j);
+        Vec erasing = erases() ? S::load(gram[2 * i] + j) : S::zero();
+        if (lambda != nullptr) erasing = S::fma(Vec(lambda[i]), reading, erasing);
         S::store(mixing[2 * i] + j, -(ratio * erasing));
         S::store(mixing[2 * i + 1] + j, ratio * reading);
       }
@@ -231,9 +189,7 @@ class Chunk {
 
   const Problem& problem_;
   Operands<S> operands_;
-  bool spelled_;
-  Packed packed_;
-  Rows<Real> gram_;
+  Rows<Real> keys_t_;  ///< K × C
   Real* log_decay_ = nullptr;
 };
 

@@ -16,23 +16,28 @@ class ChunkedKernel {
       : problem_(problem),
         task_(task),
         width_(round_up(task.columns, kPanel)),
-        chunk_(problem, arena, Erasing::shared),
+        packing_(problem, arena),
+        chunk_(problem, arena),
         stages_(chunk_, problem, ahead_),
         z_(arena.take_rows<Real>(chunk_size(problem), width_)),
         out_(arena.take_rows<Real>(chunk_size(problem), width_)),
-        spare_{arena.take<Real>(chunk_size(problem) * kPanel), kPanel},
-        states_(arena.take<Real>(task.heads * problem.shape.key_dim * width_)) {}
+        spare_{arena.take<Real>(chunk_size(problem) * kPanel)},
+        states_(
+            arena.take<Real>(task.heads * PanelState<S>::elements(problem.shape.key_dim, width_))) {
+  }
 
   void run(const Sequence& sequence) {
+    packing_.clear();
     for (Index member = 0; member < task_.heads; ++member) {
       state(member).read(own_columns(state_block(problem_.initial, sequence.slot, head(member))));
     }
     for (Tokens tokens = chunk_at(sequence, sequence.begin); tokens.count > 0;) {
       const Tokens next = chunk_at(sequence, tokens.first + tokens.count);
       for (Index member = 0; member < task_.heads; ++member) {
-        const bool last = member + 1 == task_.heads;
-        queue_prefetch(last ? next : tokens, last ? 0 : member + 1);
         for (Index reader = 0; reader < problem_.readers(); ++reader) {
+          chunk_.prepare(packing_, tokens, head(member), reader);
+          const bool last = member + 1 == task_.heads;
+          if (reader == 0) queue_prefetch(last ? next : tokens, last ? 0 : member + 1);
           run_chunk(tokens, member, reader);
         }
         save_snapshot(next.first - sequence.begin, member);
@@ -51,7 +56,7 @@ class ChunkedKernel {
 
   [[nodiscard]] PanelState<S> state(Index member) const {
     const Index keys = problem_.shape.key_dim;
-    return {states_ + member * keys * width_, keys, width_};
+    return {states_ + member * PanelState<S>::elements(keys, width_), keys, width_};
   }
 
   template <class Void>
@@ -80,16 +85,11 @@ class ChunkedKernel {
     ahead_.clear();
     if (tokens.count == 0) return;
     const Index h = head(member);
-    const Index out_head = problem_.output_head(h);
-    if (member == 0 || problem_.key_head(h) != problem_.key_head(head(member - 1))) {
-      ahead_.add(token_block(problem_.k, tokens, problem_.key_head(h)));
-      ahead_.add(token_block(problem_.q, tokens, problem_.query_head(out_head)));
-    }
-    if (problem_.x) ahead_.add(token_block(problem_.x, tokens, problem_.x_head(h)));
-    if (chunk_.per_key()) ahead_.add(token_block(problem_.log_decay.values, tokens, h));
+    chunk_.prefetch(ahead_, packing_, tokens, h, 0);
     ahead_.add(own_columns(token_block(problem_.v, tokens, h)));
-    ahead_.add(own_columns(token_block(problem_.out, tokens, out_head)));
-    ahead_.spread_over(width_ / kPanel * stages_.steps_per_panel());
+    ahead_.add(own_columns(token_block(problem_.out, tokens, problem_.output_head(h))));
+    if (member == 0) ahead_.open_pages();
+    ahead_.spread_over(width_ / kPanel * stages_.prefetch_steps(2 * tokens.count));
   }
 
   /// Tiles can work on the caller's memory itself if it has their type and width.
@@ -112,7 +112,6 @@ class ChunkedKernel {
   /// The first reader of a state finds Z on the way, and the last moves the state on.
   void run_chunk(Tokens tokens, Index member, Index reader) {
     const Index h = head(member);
-    chunk_.prepare(tokens, h, reader);
     const Rows<const Real> v = reader == 0 ? values(tokens, h) : Rows<const Real>{};
     const MutableBlock target =
         own_columns(token_block(problem_.out, tokens, problem_.output_head(h, reader)));
@@ -120,7 +119,7 @@ class ChunkedKernel {
     const Rows<Real> out =
         direct ? Rows<Real>{static_cast<Real*>(target.data), target.row_stride} : out_;
     for (Index column = 0; column < width_; column += kPanel) {
-      const Rows<Real> panel = state(member).panel(column);
+      const Panel<S> panel = state(member).panel(column);
       const Rows<Real> z = z_.from(0, column);
       if (reader == 0 && chunk_.erases()) {
         stages_.solve_and_read(panel, v.from(0, column), z, out.from(0, column));
@@ -136,11 +135,12 @@ class ChunkedKernel {
   const Task& task_;
   Index width_;
   Prefetcher ahead_;
+  Packing<S> packing_;
   Chunk<S> chunk_;
   PanelStages<S> stages_;
   Rows<Real> z_;
   Rows<Real> out_;
-  Rows<Real> spare_;
+  Panel<S> spare_;
   Real* states_;
 };
 

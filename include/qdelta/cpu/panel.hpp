@@ -3,46 +3,9 @@
 
 #include "qdelta/cpu/chunk.hpp"
 #include "qdelta/cpu/prefetch.hpp"
+#include "qdelta/cpu/state.hpp"
 
 namespace qdelta::detail::cpu {
-
-/// A state as contiguous K × kTileWidth panels. Its columns are independent of each other, so a
-/// panel goes through a whole chunk while it is in L1.
-template <class S>
-class PanelState {
-  using Real = typename S::Real;
-
- public:
-  static constexpr Index kWidth = kTileWidth<S>;
-
-  /// `width` is a whole number of panels.
-  PanelState(Real* data, Index keys, Index width) : data_(data), keys_(keys), width_(width) {}
-
-  /// The panel that starts at a column.
-  [[nodiscard]] Rows<Real> panel(Index column) const { return {data_ + column * keys_, kWidth}; }
-
-  /// Zeros, if the block is absent.
-  void read(const Block& from) const {
-    for (Index column = 0; column < width_; column += kWidth) {
-      if (from) {
-        Pack<S>::read(from.some_columns(column, kWidth), panel(column), kWidth);
-      } else {
-        Pack<S>::fill(panel(column), keys_, kWidth, 0);
-      }
-    }
-  }
-
-  void write(const MutableBlock& to) const {
-    for (Index column = 0; column < width_; column += kWidth) {
-      Pack<S>::write(panel(column), to.some_columns(column, kWidth));
-    }
-  }
-
- private:
-  Real* data_;
-  Index keys_;
-  Index width_;
-};
 
 /// The three stages of a chunk. Every `Rows` argument starts at the panel's first column.
 /// Sums over earlier tokens stop at the diagonal, so a NaN never reaches a token before it.
@@ -58,55 +21,67 @@ class PanelStages {
         scale_(static_cast<Real>(problem.scale)),
         ahead_(ahead) {}
 
-  /// How often a panel's stages call the prefetcher, at the least.
-  [[nodiscard]] Index steps_per_panel() const { return keys_ / kTileRows<S>; }
-
   /// Solves (I + A) Z = Diag(β) (V − X̄ S) by forward substitution, and forms
   /// O = scale · (Q̄ S + P Z) in the same pass over S. `v` may be `z`.
-  void solve_and_read(Rows<Real> state, Rows<const Real> v, Rows<Real> z, Rows<Real> out) const {
+  void solve_and_read(Panel<S> state, Rows<const Real> v, Rows<Real> z, Rows<Real> out) const {
     for_each_tile<kTileRows<S> / 2>(chunk_.count, [&]<int kTokens>(Index first, Constant<kTokens>) {
       solve_and_read_tile<kTokens>(first, state, v, z, out);
     });
   }
 
   /// O alone, where Z is known.
-  void read(Rows<Real> state, Rows<Real> z, Rows<Real> out) const {
+  void read(Panel<S> state, Rows<Real> z, Rows<Real> out) const {
     for_each_tile<kTileRows<S>>(chunk_.count, [&]<int kTokens>(Index first, Constant<kTokens>) {
       read_tile<kTokens>(first, state, z, out);
     });
   }
 
-  /// S = Γ_C S + K̂ᵀ Z, from one panel to another or in place. `spare` is C rows of a panel.
-  void advance(Rows<Real> from, Rows<Real> z, Rows<Real> to, Rows<Real> spare) const {
-    for (Index j = 0; j < chunk_.count; ++j) {
-      S::scale(spare[j], chunk_.until_end[j], z[j], kTileWidth<S>);
-    }
-    decay_and_add(from, as_left(chunk_.leaving), spare, chunk_.count, to);
+  /// S = Γ_C S + K̂ᵀ Z, from one panel to another or in place. `spare` has C rows.
+  void advance(Panel<S> from, Rows<Real> z, Panel<S> to, Panel<S> spare) const {
+    const Real* until_end = chunk_.until_end;
+    for (Index j = 0, count = chunk_.count; j < count; ++j) spare.set_row(j, until_end[j], z[j]);
+    decay_and_add(from, chunk_.leaving, spare, chunk_.count, to, address_of(to[keys_]));
   }
 
-  /// to = Γ_C from + left · right. The product is summed first, so the state is rounded once.
-  QDELTA_INLINE void decay_and_add(Rows<Real> from, Left<Real> left, Rows<Real> right, Index depth,
-                                   Rows<Real> to) const {
+  /// to = Γ_C from + leftᵀ · right. The product is summed first, so the state is rounded once.
+  /// A panel's worth of memory is fetched from `next` meanwhile.
+  void decay_and_add(Panel<S> from, Rows<Real> left, Panel<S> right, Index depth, Panel<S> to,
+                     Address next) const {
     const Real* decay = chunk_.whole_decay;
-    for_each_tile<kTileRows<S>>(
+    for_each_tile<kShallowTileRows<S>>(
         keys_, [&]<int kRows>(Index first, Constant<kRows>) QDELTA_INLINE_LAMBDA {
-          ahead_.step();
+          fetch<kRows * Panel<S>::kRowBytes>(next + first * Panel<S>::kRowBytes);
           Tile<S, kRows> tile;
-          tile.add_product({left.data + first * left.down, left.down, left.across}, right, depth);
+          tile.add_product(as_left_transposed(left.from(0, first)), right.rows(), depth);
           QDELTA_UNROLL
           for (int i = 0; i < kRows; ++i) tile.add_row(i, decay[first + i], from[first + i]);
-          tile.store(to.from(first));
+          tile.store(to.rows(first));
         });
+  }
+
+  /// tile += left · state. These long loops have the time to run the prefetcher.
+  template <int kRows>
+  QDELTA_INLINE void add_times_state(Tile<S, kRows>& tile, Rows<Real> left, Panel<S> state) const {
+    for (Index d = 0; d < keys_; d += kKeysPerPrefetch) {
+      ahead_.step();
+      tile.add_product(as_left(left.from(0, d)), state.rows(d),
+                       min_of(kKeysPerPrefetch, keys_ - d));
+    }
+  }
+
+  /// How often `add_times_state` runs the prefetcher, over this many rows.
+  [[nodiscard]] Index prefetch_steps(Index rows) const {
+    return ceil_div(rows, kTileRows<S>) * ceil_div(keys_, kKeysPerPrefetch);
   }
 
  private:
   /// Rows 2i and 2i + 1 of the tile become z and o of token first + i.
   template <int kTokens>
-  void solve_and_read_tile(Index first, Rows<Real> state, Rows<const Real> v, Rows<Real> z,
+  void solve_and_read_tile(Index first, Panel<S> state, Rows<const Real> v, Rows<Real> z,
                            Rows<Real> out) const {
     const Chunk<S>& c = chunk_;
     Tile<S, 2 * kTokens> tile;
-    tile.add_product(as_left(c.entering.from(2 * first)), state, keys_);
+    add_times_state(tile, c.entering.from(2 * first), state);
     QDELTA_UNROLL
     for (int i = 0; i < kTokens; ++i) {
       // X S = E S + Diag(λ) Q S
@@ -136,11 +111,11 @@ class PanelStages {
   }
 
   template <int kTokens>
-  void read_tile(Index first, Rows<Real> state, Rows<Real> z, Rows<Real> out) const {
+  void read_tile(Index first, Panel<S> state, Rows<Real> z, Rows<Real> out) const {
     const Chunk<S>& c = chunk_;
     const Rows<Real> p = c.mixing.alternate(1).from(first);
     Tile<S, kTokens> tile;
-    tile.add_product(as_left(c.entering.alternate(1).from(first)), state, keys_);
+    add_times_state(tile, c.entering.alternate(1).from(first), state);
     QDELTA_UNROLL
     for (int i = 0; i < kTokens; ++i) tile.scale_row(i, c.since_start[first + i]);
     tile.add_product(as_left(p), z, first);

@@ -60,16 +60,16 @@ class RecurrentKernel {
   }
 
   /// The address of the state that this thread will most likely want next.
-  [[nodiscard]] std::intptr_t state_after(Index place) const {
+  [[nodiscard]] Address state_after(Index place) const {
     const bool wraps = place + 1 == problem_.shape.value_heads;
     const Index n = task_.sequence + (wraps ? 1 : 0);
     const Index slot = n < problem_.shape.sequences ? problem_.sequence(n).slot : -1;
     if (slot < 0) return 0;
     const Index head = value_head_at(problem_, wraps ? 0 : place + 1);
-    return reinterpret_cast<std::intptr_t>(state_block(problem_.initial, slot, head).data);
+    return address_of(state_block(problem_.initial, slot, head).data);
   }
 
-  void run_head(const Sequence& sequence, Index head, std::intptr_t next) {
+  void run_head(const Sequence& sequence, Index head, Address next) {
     const Block initial = own_columns(state_block(problem_.initial, sequence.slot, head));
     const MutableBlock final = own_columns(state_block(problem_.final, sequence.slot, head));
     Rows<const Real> from{copy_.data, copy_.stride};
@@ -91,7 +91,7 @@ class RecurrentKernel {
       const Tokens token{sequence.row, sequence.begin + done - 1, 1};
       const bool look_ahead = done == sequence.length() && next != 0;
       read_token(token, head);
-      advance(from, state, look_ahead ? next : reinterpret_cast<std::intptr_t>(state.data));
+      advance(from, state, look_ahead ? next : address_of(state.data));
       from = {state.data, state.stride};
       write_outputs(token, head, state);
       if (problem_.snapshots && done % problem_.snapshot_every == 0) {
@@ -106,7 +106,7 @@ class RecurrentKernel {
     Pack<S>::write(state, placement_ == Placement::value_major ? to.transposed() : to);
   }
 
-  void advance(Rows<const Real> from, Rows<Real> to, std::intptr_t next) const {
+  void advance(Rows<const Real> from, Rows<Real> to, Address next) const {
     Step<S> step(token_, problem_.shape.key_dim, width_, next);
     if (placement_ == Placement::value_major) return step.value_major(from, to);
     step.key_major(from, to);

@@ -11,7 +11,7 @@ template <class Real>
 struct Token {
   Real* q;
   Real* k;
-  Real* v;
+  Real* v;  ///< a step may overwrite it
   Real* alpha;
   Real* decayed_x;  ///< α ⊙ x, so that S'ᵀx = Sᵀ(α ⊙ x); null for x = 0
   Real* decayed_q;  ///< α ⊙ q
@@ -31,113 +31,129 @@ class Step {
 
  public:
   /// `next` is the address of as many contiguous bytes as this state has.
-  Step(const Token<Real>& token, Index keys, Index columns, std::intptr_t next)
-      : token_(token), keys_(keys), columns_(columns), next_(next) {}
+  QDELTA_INLINE Step(const Token<Real>& token, Index keys, Index columns, Address next)
+      : token_(token),
+        keys_(keys),
+        columns_(columns),
+        next_(next, keys * columns * Index{sizeof(Real)}) {}
 
   /// For a state stored as K rows. `from` and `to` may be the same.
-  void key_major(Rows<const Real> from, Rows<Real> to) {
+  QDELTA_INLINE void key_major(Rows<const Real> from, Rows<Real> to) {
     constexpr int kWidest = S::kRegisters / 4;
-    for_each_tile<kWidest>(columns_ / kLanes, [&]<int kVectors>(Index first, Constant<kVectors>) {
-      const Index column = first * kLanes;
-      step_columns<kVectors>(from.from(0, column), to.from(0, column), column);
-    });
+    for_each_tile<kWidest>(
+        columns_ / kLanes, [&]<int kVectors>(Index first, Constant<kVectors>) QDELTA_INLINE_LAMBDA {
+          const Index column = first * kLanes;
+          step_columns<kVectors>(from.from(0, column), to.from(0, column), column);
+        });
   }
 
-  /// For a state stored as V rows.
-  void value_major(Rows<const Real> from, Rows<Real> to) {
-    for (Index column = 0; column < columns_; column += kLanes) {
-      step_rows(from.from(column), to.from(column), column);
+  /// For a state stored as V rows, which it takes in bands of kLanes.
+  QDELTA_INLINE void value_major(Rows<const Real> from, Rows<Real> to) {
+    // The reads run one band ahead, so that the writes do not wait for their sums.
+    for (Index column = 0; column <= columns_; column += kLanes) {
+      if (column < columns_) read_band(from.from(column), column);
+      const Index done = column - kLanes;
+      for (Index row = done; done >= 0 && row < column; row += kRows)
+        write_half_band(from.from(row), to.from(row), token_.v + row);
     }
   }
 
  private:
-  /// Called once in each of the two passes for every kVectors of the state.
+  /// Half a band, whose two sums for each row fill one vector.
+  static constexpr int kRows = kLanes / 2;
+
+  /// Each of the two passes fetches half as much as it covers.
   template <int kVectors>
-  static QDELTA_INLINE void fetch_ahead(std::intptr_t& next) {
-    constexpr Index kBytes = kVectors * Index{sizeof(Vec)} / 2;
-    QDELTA_UNROLL
-    for (Index at = 0; at < kBytes; at += Arena::kLine) Prefetcher::fetch(next + at);
-    next += kBytes;
+  QDELTA_INLINE void fetch_ahead() {
+    next_.step<kVectors * Index{sizeof(Vec)} / 2>();
+  }
+
+  /// Returns z = β (v − S'ᵀx), and writes o = scale · (S'ᵀq + (k·q) z).
+  [[nodiscard]] QDELTA_INLINE Vec correct_and_output(Vec x_read, Vec q_read, Index column) const {
+    const Vec z = Vec(token_.beta) * (S::load(token_.v + column) - x_read);
+    S::store(token_.out + column, Vec(token_.scale) * S::fma(Vec(token_.k_dot_q), z, q_read));
+    return z;
   }
 
   template <int kVectors>
-  void step_columns(Rows<const Real> from, Rows<Real> to, Index column) {
-    const Token<Real> token = token_;
-    const Index keys = keys_;
-    std::intptr_t next = next_;
+  QDELTA_INLINE void step_columns(Rows<const Real> from, Rows<Real> to, Index column) {
     // S'ᵀx and S'ᵀq in one read, which leaves each pass two operations for each entry.
     Tile<S, 2, kVectors> reads;
-    for (Index d = 0; d < keys; ++d) {
-      fetch_ahead<kVectors>(next);
+    for (Index d = 0; d < keys_; ++d) {
+      fetch_ahead<kVectors>();
       Vec row[kVectors];
       QDELTA_UNROLL
       for (int j = 0; j < kVectors; ++j) row[j] = S::load(from[d] + j * kLanes);
-      if (token.decayed_x != nullptr) reads.add_row(0, token.decayed_x[d], row);
-      reads.add_row(1, token.decayed_q[d], row);
+      if (token_.decayed_x != nullptr) reads.add_row(0, token_.decayed_x[d], row);
+      reads.add_row(1, token_.decayed_q[d], row);
     }
-    // z = β (v − S'ᵀx), and o = scale · (S'ᵀq + (k·q) z)
     Vec z[kVectors];
     QDELTA_UNROLL
     for (int j = 0; j < kVectors; ++j) {
-      z[j] = Vec(token.beta) * (S::load(token.v + column + j * kLanes) - reads.at[0][j]);
+      z[j] = correct_and_output(reads.at[0][j], reads.at[1][j], column + j * kLanes);
     }
-    reads.add_row(1, token.k_dot_q, z);
-    reads.scale_row(1, token.scale);
-    reads.store_row(1, token.out + column);
     // S = Diag(α) S + k zᵀ, from the last row up, because those are still in L1.
-    for (Index d = keys - 1; d >= 0; --d) {
-      fetch_ahead<kVectors>(next);
-      const Vec alpha(token.alpha[d]);
-      const Vec k(token.k[d]);
+    for (Index d = keys_ - 1; d >= 0; --d) {
+      fetch_ahead<kVectors>();
+      const Vec alpha(token_.alpha[d]);
+      const Vec k(token_.k[d]);
       QDELTA_UNROLL
       for (int j = 0; j < kVectors; ++j) {
         S::store(to[d] + j * kLanes, S::fma(alpha, S::load(from[d] + j * kLanes), k * z[j]));
       }
     }
-    next_ = next;
   }
 
-  /// For kLanes columns that lie in memory as rows, so that their sums fill one vector. Registers
-  /// hold one set of sums, so q reads the new state.
-  void step_rows(Rows<const Real> from, Rows<Real> to, Index column) {
-    const Token<Real> token = token_;
-    const Index keys = keys_;
-    std::intptr_t next = next_;
+  /// Leaves z in place of v.
+  QDELTA_INLINE void read_band(Rows<const Real> from, Index column) {
+    Vec first = read_half_band(from);
+    Vec second = read_half_band(from.from(kLanes / 2));
+    S::template exchange<kLanes / 2>(first, second);
+    S::store(token_.v + column, correct_and_output(first, second, column));
+  }
+
+  /// S'ᵀx in the lower lanes, and S'ᵀq in the upper.
+  QDELTA_INLINE Vec read_half_band(Rows<const Real> from) {
     Vec sums[kLanes];
     QDELTA_UNROLL
     for (int i = 0; i < kLanes; ++i) sums[i] = S::zero();
-    for (Index d = 0; token.decayed_x != nullptr && d < keys; d += kLanes) {
-      fetch_ahead<kLanes>(next);
-      const Vec x = S::load(token.decayed_x + d);
+    for (Index d = 0; d < keys_; d += kLanes) {
+      fetch_ahead<kRows>();
+      Vec rows[kRows];
+      const Vec q = S::load(token_.decayed_q + d);
       QDELTA_UNROLL
-      for (int i = 0; i < kLanes; ++i) sums[i] = S::fma(x, S::load(from[i] + d), sums[i]);
-    }
-    Real z[kLanes];
-    S::store(z, Vec(token.beta) * (S::load(token.v + column) - S::row_sums(sums)));
-
-    QDELTA_UNROLL
-    for (int i = 0; i < kLanes; ++i) sums[i] = S::zero();
-    for (Index d = 0; d < keys; d += kLanes) {
-      fetch_ahead<kLanes>(next);
-      if (token.decayed_x == nullptr) fetch_ahead<kLanes>(next);
-      const Vec alpha = S::load(token.alpha + d);
-      const Vec k = S::load(token.k + d);
-      const Vec q = S::load(token.q + d);
-      QDELTA_UNROLL
-      for (int i = 0; i < kLanes; ++i) {
-        const Vec entry = S::fma(alpha, S::load(from[i] + d), k * Vec(z[i]));
-        S::store(to[i] + d, entry);
-        sums[i] = S::fma(q, entry, sums[i]);
+      for (int i = 0; i < kRows; ++i) {
+        rows[i] = S::load(from[i] + d);
+        sums[kRows + i] = S::fma(q, rows[i], sums[kRows + i]);
       }
+      if (token_.decayed_x == nullptr) continue;
+      const Vec x = S::load(token_.decayed_x + d);
+      QDELTA_UNROLL
+      for (int i = 0; i < kRows; ++i) sums[i] = S::fma(x, rows[i], sums[i]);
     }
-    S::store(token.out + column, Vec(token.scale) * S::row_sums(sums));
-    next_ = next;
+    return S::row_sums(sums);
   }
 
-  const Token<Real>& token_;
+  QDELTA_INLINE void write_half_band(Rows<const Real> from, Rows<Real> to,
+                                     const Real* corrections) {
+    Vec z[kRows];
+    QDELTA_UNROLL
+    for (int i = 0; i < kRows; ++i) z[i] = Vec(corrections[i]);
+    for (Index d = 0; d < keys_; d += kLanes) {
+      fetch_ahead<kRows>();
+      const Vec alpha = S::load(token_.alpha + d);
+      const Vec k = S::load(token_.k + d);
+      QDELTA_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        S::store(to[i] + d, S::fma(alpha, S::load(from[i] + d), k * z[i]));
+      }
+    }
+  }
+
+  Token<Real> token_;
   Index keys_;
   Index columns_;
-  std::intptr_t next_;
+  StateFetcher next_;
 };
 
 }  // namespace qdelta::detail::cpu

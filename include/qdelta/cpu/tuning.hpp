@@ -11,21 +11,28 @@ inline constexpr Index kDefaultChunk = 16;
 inline constexpr Index kLargestChunk = 256;
 /// Shorter runs go token by token: packing the state would cost more than chunking saves.
 inline constexpr Index kShortestChunkedRun = 6;
+/// Terms of a product with the state between two steps of the prefetcher.
+inline constexpr Index kKeysPerPrefetch = 32;
 
-/// Neighbouring heads share pages, and often q and k. They run together if their states fit in L2.
-inline constexpr Index kGroupStateBytes = Index{256} << 10;
-inline constexpr Index kMostHeadsTogether = 4;
+/// Neighbouring heads share pages, and often q and k. They run together up to about an L2 of
+/// states.
+inline constexpr Index kGroupStateBytes = Index{512} << 10;
+inline constexpr Index kMostHeadsTogether = 8;
 /// Threads share a head by columns of its state, in multiples of the widest tile.
 inline constexpr Index kColumnGrain = 32;
 /// Packing q and k and their Gram matrices cost as much as this many columns of a state.
 inline constexpr Index kSharedWorkInColumns = 16;
 /// State elements times tokens that make another thread worth waking.
 inline constexpr double kWorkPerThread = 4e5;
+/// When threads have lost time waiting for cores, the caller works alone for this multiple of it.
+inline constexpr Index kAlonePerTimeLost = 16;
+inline constexpr Index kMostMillisecondsAlone = 200;
 
 /// Equal tasks go out in runs, which suits prefetching, and in this many for each thread.
 inline constexpr Index kTurnsPerThread = 32;
 
-/// A backward pass keeps this many bytes of states per thread before it starts to recompute them.
-inline constexpr Index kKeptStateBytes = Index{16} << 20;
+/// A backward pass keeps this many bytes of states and packed chunks per thread before it starts to
+/// recompute them.
+inline constexpr Index kKeptStateBytes = Index{24} << 20;
 
 }  // namespace qdelta::detail::cpu

@@ -48,6 +48,9 @@ struct BasicBlock {
             row_stride,
             column_stride};
   }
+  [[nodiscard]] QDELTA_INLINE BasicBlock some_rows(Index first, Index count) const {
+    return transposed().some_columns(first, count).transposed();
+  }
   [[nodiscard]] QDELTA_INLINE BasicBlock transposed() const {
     return {data, dtype, columns, rows, column_stride, row_stride};
   }

@@ -12,6 +12,10 @@ namespace qdelta::detail {
 /// operand and one for the broadcast, 6 rows fill 16 registers. 8 rows divide the usual sizes.
 template <class S>
 inline constexpr int kTileRows = S::kRegisters >= 32 ? 8 : 6;
+/// For products of little depth. With 16 registers a full tile leaves none to overlap its start
+/// and its end with its neighbours'.
+template <class S>
+inline constexpr int kShallowTileRows = S::kRegisters >= 32 ? 8 : 4;
 inline constexpr int kTileVectors = 2;
 template <class S>
 inline constexpr int kTileWidth = kTileVectors* S::kLanes;
@@ -50,6 +54,7 @@ struct Tile {
 
   /// tile += left · right, over `depth` terms in order.
   QDELTA_INLINE void add_product(Left<Real> left, Rows<Real> right, Index depth) {
+    QDELTA_UNROLL_BY_4
     for (Index d = 0; d < depth; ++d, left.data += left.across, right.data += right.stride) {
       Vec row[kVectors];
       QDELTA_UNROLL
@@ -109,22 +114,31 @@ QDELTA_INLINE void for_each_tile(Index count, Visit&& visit) {
   for (; first < count; ++first) visit(first, Constant<1>{});
 }
 
+/// Covers `columns`, rounded up to whole vectors, with calls of `visit(first, Constant<vectors>)`.
+template <class S, class Visit>
+QDELTA_INLINE void for_each_strip(Index columns, Visit&& visit) {
+  Index first = 0;
+  for (; columns - first > S::kLanes; first += kTileWidth<S>) {
+    visit(first, Constant<kTileVectors>{});
+  }
+  if (first < columns) visit(first, Constant<1>{});
+}
+
+/// A strip of one vector needs 8 rows to hide the latency of an FMA.
+template <class S, int kVectors>
+inline constexpr int kStripRows = kVectors == 1 ? 8 : kTileRows<S>;
+
 /// to = left · right, with `columns` rounded up to whole vectors.
 template <class S, class Real = typename S::Real>
 void multiply(Rows<Real> left, Rows<Real> right, Index rows, Index columns, Index depth,
               Rows<Real> to) {
-  const auto strip = [&]<int kVectors>(Index column, Constant<kVectors>) {
-    for_each_tile<kTileRows<S>>(rows, [&]<int kRows>(Index row, Constant<kRows>) {
+  for_each_strip<S>(columns, [&]<int kVectors>(Index column, Constant<kVectors>) {
+    for_each_tile<kStripRows<S, kVectors>>(rows, [&]<int kRows>(Index row, Constant<kRows>) {
       Tile<S, kRows, kVectors> tile;
       tile.add_product(as_left(left.from(row)), right.from(0, column), depth);
       tile.store(to.from(row, column));
     });
-  };
-  Index column = 0;
-  for (; columns - column > S::kLanes; column += kTileWidth<S>) {
-    strip(column, Constant<kTileVectors>{});
-  }
-  if (column < columns) strip(column, Constant<1>{});
+  });
 }
 
 }  // namespace qdelta::detail

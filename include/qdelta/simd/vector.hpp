@@ -18,6 +18,8 @@
 
 // Tiles stay in registers only if the loops over them are unrolled, which -O2 does not promise.
 #define QDELTA_UNROLL _Pragma("GCC unroll 16")
+// For long loops with short bodies.
+#define QDELTA_UNROLL_BY_4 _Pragma("GCC unroll 4")
 #define QDELTA_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace qdelta::detail {

@@ -1,0 +1,90 @@
+// A chunk's q, k and x in scratch rows.
+#pragma once
+
+#include "qdelta/cpu/operands.hpp"
+#include "qdelta/cpu/prefetch.hpp"
+
+namespace qdelta::detail::cpu {
+
+/// Each token has a pair of rows, an even one for erasing (e, which is k or the caller's x) and an
+/// odd one for reading (q), so that one product with a pair serves both.
+///
+/// This is a view. The memory says what it holds, so that heads and passes that want the same
+/// vectors pack them once.
+template <class S>
+class Packing {
+  using Real = typename S::Real;
+
+ public:
+  Rows<Real> pairs;     ///< 2C × K: e_i and q_i
+  Rows<Real> keys;      ///< C × K: k, among the pairs unless x is given
+  Rows<Real> gram;      ///< 2C × C: the pairs times the keys, which `Chunk` fills in
+  Real* query_factors;  ///< C: what L2 normalisation multiplied q by
+  Real* key_factors;    ///< C: the same for k
+
+  Packing() = default;
+  Packing(const Problem& problem, Arena& arena) : contents_(arena.take<Contents>(1)) {
+    const Index size = chunk_size(problem);
+    const Index rows = round_up(size, S::kLanes);  // whole squares, for the transpose
+    pairs = arena.take_rows<Real>(2 * rows, problem.shape.key_dim);
+    keys = problem.x ? arena.take_rows<Real>(rows, problem.shape.key_dim) : pairs.alternate(0);
+    gram = arena.take_rows<Real>(2 * size, size);
+    query_factors = arena.take<Real>(size);
+    key_factors = arena.take<Real>(size);
+  }
+
+  /// Comes before any other use of the memory.
+  void clear() const { *contents_ = Contents{}; }
+
+  /// Packs what is not here yet, and returns whether `gram` is out of date.
+  [[nodiscard]] bool update(const Problem& problem, Tokens tokens, Index head, Index reader) const {
+    const Contents now = contents_for(problem, tokens, head, reader);
+    const Contents old = contents_of(tokens);
+    *contents_ = now;
+    const Operands<S> operands(problem);
+    if (now.k != old.k) operands.read_normalised(problem.k, tokens, now.k, keys, key_factors);
+    if (now.x != old.x) operands.read_plain(problem.x, tokens, now.x, pairs.alternate(0));
+    if (now.q != old.q) {
+      operands.read_normalised(problem.q, tokens, now.q, pairs.alternate(1), query_factors);
+    }
+    return now.k != old.k || now.x != old.x || now.q != old.q || now.decay != old.decay;
+  }
+
+  /// Queues what `update` would read.
+  void prefetch(Prefetcher& ahead, const Problem& problem, Tokens tokens, Index head,
+                Index reader) const {
+    const Contents now = contents_for(problem, tokens, head, reader);
+    const Contents old = contents_of(tokens);
+    if (now.k != old.k) ahead.add(token_block(problem.k, tokens, now.k));
+    if (now.x != old.x) ahead.add(token_block(problem.x, tokens, now.x));
+    if (now.q != old.q) ahead.add(token_block(problem.q, tokens, now.q));
+  }
+
+ private:
+  static constexpr Index kNone = -1;
+
+  /// The head of each tensor.
+  struct Contents {
+    Index first_token = kNone;
+    Index k = kNone;
+    Index x = kNone;
+    Index q = kNone;
+    Index decay = kNone;  ///< a decay per key is part of the Gram matrix
+  };
+
+  static Contents contents_for(const Problem& problem, Tokens tokens, Index head, Index reader) {
+    return {.first_token = tokens.first,
+            .k = problem.key_head(head),
+            .x = problem.x ? problem.x_head(head) : kNone,
+            .q = problem.query_head(problem.output_head(head, reader)),
+            .decay = problem.decay == Decay::per_key ? head : kNone};
+  }
+
+  [[nodiscard]] Contents contents_of(Tokens tokens) const {
+    return contents_->first_token == tokens.first ? *contents_ : Contents{};
+  }
+
+  Contents* contents_ = nullptr;
+};
+
+}  // namespace qdelta::detail::cpu

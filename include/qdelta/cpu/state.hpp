@@ -1,0 +1,77 @@
+// How the chunked kernels hold a state.
+#pragma once
+
+#include "qdelta/simd/pack.hpp"
+#include "qdelta/simd/tile.hpp"
+
+namespace qdelta::detail::cpu {
+
+/// Contiguous rows, one tile wide. The constant stride leaves tight loops no addresses to work out.
+template <class S>
+struct Panel {
+  using Real = typename S::Real;
+
+  static constexpr Index kRowBytes = kTileWidth<S> * Index{sizeof(Real)};
+
+  Real* data = nullptr;
+
+  QDELTA_INLINE Real* operator[](Index row) const { return data + row * kTileWidth<S>; }
+  [[nodiscard]] QDELTA_INLINE Rows<Real> rows(Index first = 0) const {
+    return {(*this)[first], kTileWidth<S>};
+  }
+
+  /// Row = factor · from
+  QDELTA_INLINE void set_row(Index row, Real factor, const Real* from) const {
+    QDELTA_UNROLL
+    for (int at = 0; at < kTileWidth<S>; at += S::kLanes) {
+      S::store((*this)[row] + at, factor * S::load(from + at));
+    }
+  }
+};
+
+/// A state as panels of K rows. Its columns are independent of each other, so a panel goes through
+/// a whole chunk while it is in L1.
+template <class S>
+class PanelState {
+  using Real = typename S::Real;
+  static constexpr Index kWidth = kTileWidth<S>;
+
+ public:
+  /// `width` is a whole number of panels.
+  PanelState(Real* data, Index keys, Index width) : data_(data), keys_(keys), width_(width) {}
+
+  /// Panels are an odd number of rows apart, so that a row of the state spreads over cache sets.
+  static Index elements(Index keys, Index width) { return (keys | 1) * width; }
+
+  /// The panel that starts at a column.
+  [[nodiscard]] Panel<S> panel(Index column) const { return {data_ + elements(keys_, column)}; }
+
+  /// Zeros, if the block is absent.
+  void read(const Block& from) const {
+    if (!from) return Pack<S>::fill({data_, 0}, 1, elements(keys_, width_), 0);
+    cover(from, [](const Block& part, Rows<Real> own) { Pack<S>::read(part, own, kWidth); });
+  }
+
+  void write(const MutableBlock& to) const {
+    if (to) cover(to, [](const MutableBlock& part, Rows<Real> own) { Pack<S>::write(own, part); });
+  }
+
+ private:
+  /// Visits the parts of a block in about the order that they have in memory.
+  template <class Void, class Visit>
+  void cover(const BasicBlock<Void>& block, Visit visit) const {
+    constexpr Index kBand = 16;
+    const Index band = block.column_stride == 1 ? kBand : keys_;
+    for (Index row = 0; row < keys_; row += band) {
+      for (Index column = 0; column < width_; column += kWidth) {
+        visit(block.some_rows(row, band).some_columns(column, kWidth), panel(column).rows(row));
+      }
+    }
+  }
+
+  Real* data_;
+  Index keys_;
+  Index width_;
+};
+
+}  // namespace qdelta::detail::cpu
