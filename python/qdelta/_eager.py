@@ -45,10 +45,9 @@ def advance(
     call: Call, slots: Tensor | None, snapshots: Tensor | None, every: int, out: Tensor | None
 ) -> Tensor:
     threads, stream = _threads_and_stream(call)
-    out, _ = _native.forward(
-        call, out, call.initial_state, slots, snapshots, every, threads, stream
-    )
-    return out
+    state = call.initial_state
+    output: Tensor = _native.forward(call, out, state, slots, snapshots, every, threads, stream)[0]
+    return output
 
 
 def backward(

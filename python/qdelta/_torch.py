@@ -1,5 +1,6 @@
 """Calls on torch tensors: through the operators if anything is watching, else straight in."""
 
+import operator
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ __all__ = ["advance", "backward", "cast", "flip", "forward", "library", "ones", 
 library = torch
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_POSITIONS = range(len(Call._fields))
+_tensors_of = operator.itemgetter(*_POSITIONS[TENSORS], *_POSITIONS[RAW_GATES])
 
 
 def _unwatched(call: Call, *others: Any) -> bool:
@@ -38,8 +41,7 @@ def _unwatched(call: Call, *others: Any) -> bool:
         or call.q.is_meta
     ):
         return False
-    tensors = call[TENSORS] + call[RAW_GATES] + others
-    return _native.are_plain(tensors, _PLAIN_TYPES, torch.is_grad_enabled())
+    return _native.are_plain(_tensors_of(call) + others, _PLAIN_TYPES, torch.is_grad_enabled())
 
 
 def _tangent(tensor: Tensor) -> Any:

@@ -42,8 +42,8 @@ PIN(QDELTA_METHOD_AUTO == 0 && QDELTA_METHOD_RECURRENT == 1 && QDELTA_METHOD_CHU
 PIN(QDELTA_PRECISION_AUTO == 0 && QDELTA_PRECISION_F32 == 1 && QDELTA_PRECISION_F64 == 2);
 PIN(QDELTA_MAX_RANK == 5);
 
-/* A pointer takes only the address of its own type, so these pin the types of the plain fields. */
-#define TYPE(T, owner, field) (sizeof(&((qdelta_##owner*)0)->field == (T*)0) > 0)
+#define TYPE(T, owner, field) \
+  __builtin_types_compatible_p(T, __typeof__(((qdelta_##owner*)0)->field))
 
 PIN(TYPE(void*, tensor, data) && TYPE(int32_t, tensor, dtype) && TYPE(int32_t, tensor, rank));
 PIN(TYPE(int64_t, tensor, shape[0]) && TYPE(int64_t, tensor, strides[0]));
@@ -56,7 +56,7 @@ PIN(TYPE(int32_t, states, layout) && TYPE(size_t, gradients, struct_size));
 PIN(TYPE(size_t, options, struct_size) && TYPE(int64_t, options, chunk));
 PIN(TYPE(int32_t, options, method) && TYPE(int32_t, options, precision));
 
-/* And a function can be declared again only with the same type. */
+/* A function can be declared again only with the same type. */
 qdelta_status qdelta_create_cpu(int32_t, qdelta_executor**);
 qdelta_status qdelta_create_reference(qdelta_executor**);
 qdelta_status qdelta_create_cuda(int32_t, void*, qdelta_executor**);

@@ -100,7 +100,7 @@ TEST_CASE("the defaults of tensors and states") {
 
   static_assert(std::derived_from<Error, std::invalid_argument>);
   static_assert(std::derived_from<CudaError, std::runtime_error>);
-  PIN_CALL(Error, Error("argument", "expected", "got"));
+  static_assert(std::constructible_from<Error, std::string, std::string, std::string>);
   PIN_CALL(std::string, error.argument());
 }
 
