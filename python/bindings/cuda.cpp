@@ -1,6 +1,7 @@
 #include "cuda.hpp"
 
 #ifdef QDELTA_WITH_CUDA
+#include <functional>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -8,19 +9,30 @@
 #include "cuda/backend.hpp"
 #endif
 
-#include "module.hpp"
-
 namespace qdelta::python {
 
 #ifdef QDELTA_WITH_CUDA
 
+namespace {
+
 // A stream's executor is never freed: a captured graph may hold its workspace, and at exit the
 // driver may be gone first. The lock keeps the launches of two calls from interleaving on it.
-void OnCuda::run(const detail::Problem& problem) const {
+void run_on(const OnCuda& where, const std::function<void(runtime::CudaExecutor&)>& work) {
   static auto& mutex = *new std::mutex;
   static auto& executors = *new std::map<std::pair<int, void*>, runtime::CudaExecutor>;
+  const auto [ordinal, stream] = where;
   const std::lock_guard lock(mutex);
-  executors.try_emplace({ordinal, stream}, stream, ordinal).first->second.run(problem);
+  work(executors.try_emplace({ordinal, stream}, stream, ordinal).first->second);
+}
+
+}  // namespace
+
+void OnCuda::run(const detail::Problem& problem) const {
+  run_on(*this, [&](auto& cuda) { cuda.run(problem); });
+}
+
+void OnCuda::run(const detail::BackwardProblem& problem) const {
+  run_on(*this, [&](auto& cuda) { cuda.run(problem); });
 }
 
 #else
@@ -30,13 +42,8 @@ void OnCuda::run(const detail::Problem& /*problem*/) const {
               "CUDA memory");
 }
 
-#endif
+void OnCuda::run(const detail::BackwardProblem& problem) const { run(problem.forward); }
 
-void OnCuda::run(const detail::BackwardProblem& /*problem*/) const {
-  const nb::gil_scoped_acquire acquired;
-  PyErr_SetString(PyExc_NotImplementedError,
-                  "qdelta has no backward pass on CUDA: gradients need tensors on the CPU");
-  throw nb::python_error();
-}
+#endif
 
 }  // namespace qdelta::python

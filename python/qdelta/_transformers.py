@@ -20,7 +20,9 @@ def _can_serve_on_cuda(*tensors: Tensor | None) -> bool:
     given = [tensor for tensor in tensors if tensor is not None]
     if not (given[0].is_cuda and _native.has_cuda):
         return False
-    return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given))
+    # Without tensor cores, our backward pass is slower than the stock one.
+    training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
+    return not training or all(vector.element_size() == 2 for vector in given[:3])
 
 
 def _recurrence(stock: Function) -> Function:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import RULES, assert_near, leaves, make_case, oracle, single
+from support import RULES, assert_near, gradients, leaves, make_case, oracle, single
 
 import qdelta
 
@@ -71,22 +71,67 @@ def test_the_layer_decodes():
     assert_near(torch.cat(parts, 1), want, 2e-3)  # cuDNN may convolve in TF32.
 
 
-def test_patched_transformers_serves_inference_and_leaves_training():
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 8e-3)])
+@pytest.mark.parametrize("rule", RULES)
+def test_autograd(rule, dtype, tolerance):
+    case = large_case(rule, dtype, bounds=[0, 100, 100, 101, 164]) | {"l2norm": True}
+    assert_near(gradients(forward_on_gpu, case), gradients(oracle, case), tolerance)
+
+
+def forward_on_gpu(**case):
+    return tuple(result.cpu() for result in qdelta.forward(**on_gpu(case)))
+
+
+def test_gradcheck():
+    case = on_gpu(leaves(make_case(heads=(1, 1, 2), dims=(3, 2), tokens=5)))
+
+    def function(*tensors):
+        return qdelta.forward(**dict(zip(case, tensors, strict=True)), l2norm=True)
+
+    assert torch.autograd.gradcheck(function, tuple(case.values()))
+
+
+def test_a_compiled_layer_trains_under_autocast():
+    layer, hidden = qdelta.nn.QDelta(128, 2), torch.randn(2, 150, 128)
+    want = torch.autograd.grad(layer(hidden).square().sum(), list(layer.parameters()))
+    compiled = torch.compile(layer.cuda(), backend="aot_eager", fullgraph=True)
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = compiled(hidden.cuda()).float().square().sum()
+    assert_near(flat(torch.autograd.grad(loss, list(layer.parameters()))), flat(want), 3e-2)
+
+
+def flat(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def test_patched_transformers_generates():
     from test_transformers import build, generate, padded_batch
 
     model, batch = build("qwen3_5_text").cuda(), on_gpu(padded_batch())
     tokens, logits = generate(model, batch)
     with qdelta.patch_transformers():
         our_tokens, our_logits = generate(model, batch)
-        model(**batch).logits.sum().backward()
     assert torch.equal(our_tokens, tokens)
     assert_near(our_logits, logits, 1e-3)
+
+
+def test_patched_transformers_trains():
+    from test_transformers import build, padded_batch
+
+    model, batch = build("qwen3_5_text").cuda().bfloat16(), on_gpu(padded_batch())
+
+    def step():
+        loss = model(**batch, labels=batch["input_ids"]).loss
+        return flat(torch.autograd.grad(loss, list(model.parameters())))
+
+    want = step()
+    with qdelta.patch_transformers(), torch.profiler.profile(acc_events=True) as profile:
+        got = step()
+    assert any(event.name == "qdelta::backward" for event in profile.events())
+    assert_near(got, want, 3e-2)
 
 
 def test_what_is_refused():
     case = large_case()
     with pytest.raises(qdelta.Error, match=r"^beta: expected CUDA memory, got host memory"):
         qdelta.forward(**on_gpu(case) | {"beta": case["beta"]})
-    out, _ = qdelta.forward(**leaves(on_gpu(case)))
-    with pytest.raises(NotImplementedError, match="no backward pass on CUDA"):
-        out.sum().backward()

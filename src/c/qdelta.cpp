@@ -107,14 +107,10 @@ qdelta_status qdelta_backward(qdelta_executor* executor, const qdelta_inputs* in
                               const qdelta_states* states, const qdelta_gradients* gradients,
                               const qdelta_options* options) {
   return call_on(executor, [&]<class Where>(Where& where) {
-    if constexpr (requires(qd::detail::BackwardProblem problem) { where.run(problem); }) {
-      const auto [given, wanted] = qd::c::to_gradients(gradients, Where::device);
-      qd::backward(where, qd::c::to_inputs(inputs, Where::device),
-                   qd::c::to_states(states, Where::device), given, wanted,
-                   qd::c::to_options(options));
-    } else {
-      throw qd::c::Unsupported("this executor has no backward pass");
-    }
+    const auto [given, wanted] = qd::c::to_gradients(gradients, Where::device);
+    qd::backward(where, qd::c::to_inputs(inputs, Where::device),
+                 qd::c::to_states(states, Where::device), given, wanted,
+                 qd::c::to_options(options));
   });
 }
 

@@ -66,7 +66,7 @@ TEST_CASE("forward and backward pass every argument on") {
     const Results given{random.normal(c.shape().output()), want.final_state};
     backward(runtime::cpu({1}), c.inputs(), c.states(), {given.out, given.final_state},
              theirs.views(), options);
-    const qdelta_gradients gradients = describe(given, ours);
+    const qdelta_gradients gradients = describe({given.out, given.final_state}, ours.views());
     call.states.final = {};
     REQUIRE(qdelta_backward(call.cpu.get(), &call.inputs, &call.states, &gradients,
                             &call.options) == QDELTA_OK);

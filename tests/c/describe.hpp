@@ -51,7 +51,7 @@ inline qdelta_options describe(const Options& options) {
           static_cast<int>(options.precision)};
 }
 
-inline qdelta_gradients describe(const Results& given, const Gradients& d) {
+inline qdelta_gradients describe(const OutputGradients& given, const InputGradients& d) {
   return {sizeof(qdelta_gradients),
           describe(given.out),
           describe(given.final_state),

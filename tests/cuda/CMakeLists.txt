@@ -11,3 +11,7 @@ qdelta_add_test(cuda_properties SOURCES backends.cpp
 qdelta_add_test(cuda SOURCES backends.cpp tensor_cores.cpp tensor_core_gradients.cpp device_calls.cpp
   LIBRARIES qdelta_cases qdelta_cuda CUDA::cudart_static)
 qdelta_add_test(cuda_errors SOURCES errors.cpp LIBRARIES qdelta_cuda CUDA::cudart_static)
+if(TARGET qdelta::c)
+  qdelta_add_test(cuda_c SOURCES backends.cpp c_library.cpp
+    LIBRARIES qdelta::c qdelta_cases qdelta_cuda CUDA::cudart_static)
+endif()
