@@ -20,7 +20,7 @@ struct Folded {
   bool projects;  ///< whether one slab has all the keys, and L2 normalisation is undone here
 };
 
-inline constexpr int kFoldBytes = 10 * kPanelBytes + sizeof(Ledger);
+inline constexpr int kFoldBytes = 12 * kPanelBytes + sizeof(Ledger);
 
 template <class T>
 class Fold {
@@ -84,11 +84,12 @@ class Fold {
   }
   [[nodiscard]] QDELTA_DEVICE Tile<T> q() const { return tile(0); }
   [[nodiscard]] QDELTA_DEVICE Tile<T> k() const { return tile(2); }
-  /// The gradients of the raw Q Kᵀ and K Kᵀ.
-  [[nodiscard]] QDELTA_DEVICE Tile<T> d_qk() const { return tile(4); }
-  [[nodiscard]] QDELTA_DEVICE Tile<T> d_kk() const { return tile(5); }
+  /// The gradients of Q̂ K̂ᵀ and K̂ K̂ᵀ, times the norm factor of each row or column. With both
+  /// factors, those of two zero vectors would overflow fp16.
+  enum Pairs : int { qk_by_column, qk_by_row, kk_by_column, kk_by_row };
+  [[nodiscard]] QDELTA_DEVICE Tile<T> pairs(Pairs which) const { return tile(4 + which); }
   [[nodiscard]] QDELTA_DEVICE Ledger& ledger() const {
-    return *reinterpret_cast<Ledger*>(tile(10).base);
+    return *reinterpret_cast<Ledger*>(tile(12).base);
   }
   [[nodiscard]] QDELTA_DEVICE const Factors& factors() const { return ledger().factors; }
   [[nodiscard]] QDELTA_DEVICE Place place() const {
@@ -101,7 +102,7 @@ class Fold {
   /// While the products are formed there are registers for only one of the two sums.
   template <class Move>
   QDELTA_DEVICE void for_each_parked(Move move) {
-    auto* parked = reinterpret_cast<float4*>(tile(6).base) + threadIdx.x;
+    auto* parked = reinterpret_cast<float4*>(tile(8).base) + threadIdx.x;
 #pragma unroll
     for (int i = 0; i < 8; ++i) move(parked[i * kProductThreads], d_q_[i / 2].values + i % 2 * 4);
   }
@@ -116,13 +117,7 @@ class Fold {
   [[nodiscard]] QDELTA_DEVICE Block rows(const float* numbers) const {
     return Block::by_row(numbers + seat_.row);
   }
-  /// x = x_share · (raw k) + q_share · (raw q)
-  [[nodiscard]] QDELTA_DEVICE Block x_share() const {
-    return rows(factors().k_norm) * (p_.eraser == Eraser::none ? 0.0F : 1.0F);
-  }
-  [[nodiscard]] QDELTA_DEVICE Block q_share() const {
-    return rows(factors().q_norm) * rows(factors().lambda);
-  }
+  [[nodiscard]] QDELTA_DEVICE float erases() const { return p_.eraser == Eraser::none ? 0 : 1; }
 
   /// Its row sums are the inner products of the raw vectors with the rows of `blocks`.
   [[nodiscard]] QDELTA_DEVICE Block along(Tile<T> vectors, const Block (&blocks)[4]) const {
@@ -139,32 +134,36 @@ class Fold {
   /// The terms that pass through S or G. Returns a block whose row sums are their part of dλ.
   QDELTA_DEVICE Block add_state_terms(const Products& in) {
     const Factors& f = factors();
-    const Block to_end = rows(f.k_norm) * Block::of([&](int e) {
-                           return f.decay(kChunk - 1, seat_.row + Block::row(e));
-                         });
+    const Block to_end =
+        Block::of([&](int e) { return f.decay(kChunk - 1, seat_.row + Block::row(e)); });
+    const auto along_q = [&](const Block(&product)[4]) {
+      return along(q(), product) * rows(f.q_norm);
+    };
+    const auto along_k = [&](const Block(&product)[4]) {
+      return along(k(), product) * rows(f.k_norm);
+    };
     // One product at a time, so that its registers are free for the next.
     const auto add = [&](Block(&sum)[4], const Block& weight, const Block(&product)[4]) {
 #pragma unroll
       for (int b = 0; b < 4; ++b) sum[b] = sum[b] + weight * product[b];
       warpgroup::pin(sum);
     };
-    (to_end * along(k(), in.u_g)).put_row_sums(ledger().to_end[seat_.side] + seat_.row);
+    (to_end * along_k(in.u_g)).put_row_sums(ledger().to_end[seat_.side] + seat_.row);
     add(d_k_, to_end * rows(f.beta), in.u_g);
     const Block gamma = Block::of([&](int e) { return f.gamma(seat_.row + Block::row(e)); });
-    const Block out_weight = gamma * rows(f.q_norm) * static_cast<float>(p_.scale);
-    const Block from_out = out_weight * along(q(), in.out_s);
+    const Block out_weight = gamma * static_cast<float>(p_.scale);
+    const Block from_out = out_weight * along_q(in.out_s);
     fetch_d_q();
     add(d_q_, out_weight, in.out_s);
-    const Block q_weight = gamma * q_share() * -1;
-    const Block x_weight = gamma * x_share() * -1;
-    const Block q_v_s = along(q(), in.v_s);
-    (from_out + q_weight * q_v_s + x_weight * along(k(), in.v_s))
+    const Block d_lambda = gamma * along_q(in.v_s) * -1;
+    const Block x_weight = gamma * -erases();
+    (from_out + rows(f.lambda) * d_lambda + x_weight * along_k(in.v_s))
         .put_row_sums(ledger().from_start[seat_.side] + seat_.row);
-    add(d_q_, q_weight, in.v_s);
+    add(d_q_, gamma * rows(f.lambda) * -1, in.v_s);
     add(d_k_, x_weight, in.v_s);
     const float whole = warp_sum(in.g_s[0] + in.g_s[1]);
     if (lane_id() == 0) ledger().whole[warp()] = seat_.side < task_.panels(tape_) ? whole : 0;
-    return gamma * rows(f.q_norm) * q_v_s * -1;
+    return d_lambda;
   }
 
   [[nodiscard]] QDELTA_DEVICE int warp() const { return 4 * seat_.side + seat_.row / 16; }
@@ -197,31 +196,39 @@ class Fold {
           return seat_.row + Block::row(e) - column - Block::column(e) >= least ? block[e] : 0.0F;
         });
       };
-      const Block weight = f.decays(seat_.row, column) * Block::by_column(f.k_norm + column);
-      const Block d_p = below(weight * in.out_u[b] * static_cast<float>(p_.scale), 0);
-      const Block d_m = below(weight * in.v_u[b] * -1, 1);
-      const Block to_qk = d_p * rows(f.q_norm) + d_m * q_share();
-      const Block to_kk = d_m * x_share();
+      const Block decays = f.decays(seat_.row, column);
+      const Block d_p = below(decays * in.out_u[b] * static_cast<float>(p_.scale), 0);
+      const Block d_m = below(decays * in.v_u[b] * -erases(), 1);
+      const Block to_qk = d_p + d_m * rows(f.lambda);
       const Block beta = Block::by_column(f.beta + column);
-      d_qk().store(seat_.row, column, Fragment<T>(to_qk * beta));
-      d_kk().store(seat_.row, column, Fragment<T>(to_kk * beta));
-      const Block d_beta = to_qk * qk[b] + to_kk * kk[b];
+      const Block k_norm = Block::by_column(f.k_norm + column);
+      const auto store = [&](Pairs which, const Block& block, const Block& norm) {
+        pairs(which).store(seat_.row, column, Fragment<T>(block * beta * norm));
+      };
+      store(qk_by_column, to_qk, k_norm);
+      store(qk_by_row, to_qk, rows(f.q_norm));
+      store(kk_by_column, d_m, k_norm);
+      store(kk_by_row, d_m, rows(f.k_norm));
+      const Block unit_qk = qk[b] * rows(f.q_norm) * k_norm;
+      const Block d_beta = to_qk * unit_qk + d_m * kk[b] * rows(f.k_norm) * k_norm;
       d_beta.put_column_sums(ledger().d_beta[seat_.row / 16] + column);
       terms[b] = d_beta * beta;
-      d_lambda = d_lambda + d_m * beta * qk[b] * rows(f.q_norm);
+      d_lambda = d_lambda + d_m * beta * unit_qk;
     }
     d_lambda.put_row_sums(ledger().d_lambda[seat_.side] + seat_.row);
     sum_spanning(terms, seat_.row, 32 * seat_.side, ledger().spanning[warp()]);
   }
 
-  /// dQ += d(Q Kᵀ) K and dK += d(Q Kᵀ)ᵀ Q + (d(K Kᵀ) + d(K Kᵀ)ᵀ) K
+  /// dQ̂ += d(Q̂ K̂ᵀ) K̂ and dK̂ += d(Q̂ K̂ᵀ)ᵀ Q̂ + (d(K̂ K̂ᵀ) + d(K̂ K̂ᵀ)ᵀ) K̂
   QDELTA_DEVICE void add_pair_terms() {
     warpgroup::pin(d_q_);
     warpgroup::pin(d_k_);
 #pragma unroll
     for (int token = 0; token < kChunk; token += 16) {
-      Fragment<T> a[] = {d_qk().load(seat_.row, token), d_qk().load_transposed(token, seat_.row),
-                         d_kk().load(seat_.row, token), d_kk().load_transposed(token, seat_.row)};
+      Fragment<T> a[] = {pairs(qk_by_column).load(seat_.row, token),
+                         pairs(qk_by_row).load_transposed(token, seat_.row),
+                         pairs(kk_by_column).load(seat_.row, token),
+                         pairs(kk_by_row).load_transposed(token, seat_.row)};
       warpgroup::begin(a);
       warpgroup::multiply<4, Over::rows>(d_q_, a[0], own(k()), token, 0);
       warpgroup::multiply<4, Over::rows>(d_k_, a[1], own(q()), token, 0);
@@ -233,7 +240,7 @@ class Fold {
     warpgroup::finish(d_q_, d_k_);
   }
 
-  /// In place of the vectors. Normalising a takes a (a·da) / (Σa² + ε) from its gradient.
+  /// In place of the vectors. For â = n a, da = n (dâ − n² a (a·dâ)).
   QDELTA_DEVICE void store(Tile<T> vectors, const Block (&gradient)[4],
                            const float (&radial)[2][kChunk], const float* norm) const {
 #pragma unroll
@@ -243,7 +250,7 @@ class Fold {
         block = block - (rows(radial[0]) + rows(radial[1])) * rows(norm) * rows(norm) *
                             own(vectors).load(seat_.row, 16 * b).widened();
       }
-      own(vectors).store(seat_.row, 16 * b, Fragment<T>(block));
+      own(vectors).store(seat_.row, 16 * b, Fragment<T>(block * rows(norm)));
     }
   }
 
@@ -252,7 +259,7 @@ class Fold {
   const Folded& results_;
   const Task& task_;
   const Seat& seat_;
-  Block d_q_[4] = {}, d_k_[4] = {};  ///< for this warp's tokens and keys
+  Block d_q_[4] = {}, d_k_[4] = {};  ///< dq̂ and dk̂, for this warp's tokens and keys
 };
 
 }  // namespace qdelta::detail::gpu

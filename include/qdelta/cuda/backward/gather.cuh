@@ -2,7 +2,7 @@
 // in a fixed order, so they repeat bit for bit.
 #pragma once
 
-#include "qdelta/cuda/access.cuh"
+#include "qdelta/cuda/backward/strided.cuh"
 #include "qdelta/cuda/launch.cuh"
 
 namespace qdelta::detail::gpu {
@@ -17,6 +17,10 @@ struct Row {
       : batch(number / shape[2] / shape[1]),
         token(number / shape[2] % shape[1]),
         head(number % shape[2]) {}
+
+  [[nodiscard]] QDELTA_DEVICE Index in(const View& tensor) const {
+    return tensor.offset(batch, token, head);
+  }
 
   /// Calls `visit(offset)` for the same token in each head of `shares` that this head serves.
   template <class Visit>
@@ -89,28 +93,36 @@ __global__ void __launch_bounds__(kGatherThreads)
   const Index number = (Index{blockIdx.x} * kGatherThreads + threadIdx.x) / kWarp;
   if (number >= to.shape[0] * to.shape[1] * to.shape[2]) return;
   const Row row(to.shape, number);
-  const auto sum = [&](Index i) {
-    Real total = 0;
-    row.for_each_share(shares, to.shape[2], map, [&](Index at) {
-      total += load<Real>(shares.data, shares.dtype, at + i * shares.strides[3]);
-    });
-    return total;
+  constexpr int kEach = 4;  // elements of a lane at a time
+  const auto part = [&](const View& tensor, Index at, Index first) {
+    const Index left = ceil_div(to.shape[3] - first - lane_id(), kWarp);
+    return Strided{at + (first + lane_id()) * tensor.strides[3], kWarp * tensor.strides[3],
+                   static_cast<int>(min_of(left, kEach))};
   };
-  const auto input = [&](Index i) {
-    return normalised ? normalised.get<Real>(row.batch, row.token, row.head, i) : 0;
+  Real sum[kEach], input[kEach];
+  const auto load = [&](Index first) {
+    part(normalised, row.in(normalised), first).load(normalised, input);
+    for (Real& total : sum) total = 0;
+    row.for_each_share(shares, to.shape[2], map, [&](Index at) {
+      Real share[kEach];
+      part(shares, at, first).load(shares, share);
+      for (int i = 0; i < kEach; ++i) sum[i] += share[i];
+    });
   };
   Real radial = 0;
+  const Index last = (to.shape[3] - 1) / (kEach * kWarp) * (kEach * kWarp);
   if (normalised) {
     Real squares = 0;
-    for (Index i = lane_id(); i < to.shape[3]; i += kWarp) {
-      const Real a = input(i);
-      radial += a * sum(i);
-      squares += a * a;
+    for (Index first = 0; first <= last; first += kEach * kWarp) {
+      load(first);
+      for (int i = 0; i < kEach; ++i) radial += input[i] * sum[i], squares += input[i] * input[i];
     }
     radial = warp_sum(radial) / (warp_sum(squares) + Real(kL2Epsilon));
   }
-  for (Index i = lane_id(); i < to.shape[3]; i += kWarp) {
-    to.set(sum(i) - radial * input(i), row.batch, row.token, row.head, i);
+  for (Index first = last; first >= 0; first -= kEach * kWarp) {
+    if (first < last || !normalised) load(first);
+    for (int i = 0; i < kEach; ++i) sum[i] -= radial * input[i];
+    part(to, row.in(to), first).store(to, sum);
   }
 }
 

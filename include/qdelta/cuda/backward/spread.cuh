@@ -88,8 +88,9 @@ class Spreader {
   using TwoPairs = typename StoredProducts<Real>::TwoPairs;
 
   [[nodiscard]] QDELTA_DEVICE int token(int i) const { return kBand * band_ + i; }
-  [[nodiscard]] QDELTA_DEVICE bool exists(int t) const {
-    return t < chunk_.length() && key_ < p_.shape.key_dim;
+  /// How many of the band's tokens there are, if this thread's key is.
+  [[nodiscard]] QDELTA_DEVICE int existing() const {
+    return key_ < p_.shape.key_dim ? static_cast<int>(chunk_.length()) - token(0) : 0;
   }
   [[nodiscard]] QDELTA_DEVICE Real write(int t) const { return s_.beta[t] * s_.k[t][lane_id()]; }
   [[nodiscard]] QDELTA_DEVICE Real alpha(int t) const { return s_.alpha[t][lane_id()]; }
@@ -131,33 +132,17 @@ class Spreader {
   }
 
   /// This thread's column of a [B, T, H, K] tensor, over its band.
-  QDELTA_DEVICE void load_band(const View& tensor, int head, Real (&values)[kBand]) const {
-    const Index first = tensor.offset(chunk_.row, chunk_.begin + token(0), head, key_);
-    const auto load_as = [&](DType type) {
-#pragma unroll
-      for (int i = 0; i < kBand; ++i) {
-        values[i] =
-            exists(token(i)) ? load<Real>(tensor.data, type, first + i * tensor.strides[1]) : 0;
-      }
-    };
-    // One branch for all, so that the loads are in flight together.
-    if (!tensor) {
-      for (Real& value : values) value = 0;
-    } else if (tensor.dtype == DType::f32) {
-      load_as(DType::f32);
-    } else if (tensor.dtype == DType::bf16) {
-      load_as(DType::bf16);
-    } else {
-      load_as(tensor.dtype);
-    }
+  [[nodiscard]] QDELTA_DEVICE Strided band(const View& tensor, int head) const {
+    return {tensor.offset(chunk_.row, chunk_.begin + token(0), head, key_), tensor.strides[1],
+            existing()};
   }
 
   QDELTA_DEVICE void load_keys() {
     Real q[kBand], k[kBand], x[kBand], g[kBand];
-    load_band(p_.q, heads_.query, q);
-    load_band(p_.k, heads_.key, k);
-    load_band(p_.x, heads_.x, x);
-    load_band(p_.log_decay.values, heads_.value, g);
+    band(p_.q, heads_.query).load(p_.q, q);
+    band(p_.k, heads_.key).load(p_.k, k);
+    band(p_.x, heads_.x).load(p_.x, x);
+    band(p_.log_decay.values, heads_.value).load(p_.log_decay.values, g);
     Real whole = 1;
 #pragma unroll
     for (int i = 0; i < kBand; ++i) {
@@ -172,9 +157,9 @@ class Spreader {
 #pragma unroll
     for (int i = 0; i < kBand; ++i) {
       const Index at = first + i * p_.shape.output_heads() * p_.shape.key_dim;
-      d_q_[i] = exists(token(i)) ? in_.out_s[at] : 0;
-      d_x_[i] = exists(token(i)) ? in_.v_s[at] : 0;
-      d_w_[i] = exists(token(i)) ? in_.u_g[at] : 0;
+      d_q_[i] = i < existing() ? in_.out_s[at] : 0;
+      d_x_[i] = i < existing() ? in_.v_s[at] : 0;
+      d_w_[i] = i < existing() ? in_.u_g[at] : 0;
     }
   }
 
@@ -225,7 +210,7 @@ class Spreader {
       d_w_[j] *= to_end;
       through_end = alpha(token(j)) * through_end + write(token(j)) * d_w_[j];
     }
-    const Real g_s = exists(0) ? in_.g_s[blockIdx.x * p_.shape.key_dim + key_] : 0;
+    const Real g_s = key_ < p_.shape.key_dim ? in_.g_s[blockIdx.x * p_.shape.key_dim + key_] : 0;
     s_.spanning[band_][band_][lane_id()] = g_s * decay_over(0, kBands);
     for (int b = band_ + 1; b < kBands; ++b) s_.spanning[band_][b][lane_id()] = through_end;
     Real head = 1;
@@ -277,21 +262,7 @@ class Spreader {
   }
 
   QDELTA_DEVICE void store_band(const MutableView& to, const Real (&values)[kBand]) const {
-    if (!to) return;
-    const Index first = to.offset(chunk_.row, chunk_.begin + token(0), heads_.out, key_);
-    const auto store_as = [&](DType type) {
-#pragma unroll
-      for (int i = 0; i < kBand; ++i) {
-        if (exists(token(i))) store(to.data, type, first + i * to.strides[1], values[i]);
-      }
-    };
-    if (to.dtype == DType::f32) {
-      store_as(DType::f32);
-    } else if (to.dtype == DType::bf16) {
-      store_as(DType::bf16);
-    } else {
-      store_as(to.dtype);
-    }
+    band(to, heads_.out).store(to, values);
   }
 
   QDELTA_DEVICE void store_band() {
