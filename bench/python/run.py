@@ -138,13 +138,14 @@ def training() -> Rows:
         yield name, *times, f"{total / forward_time:.1f}", f"{both[0] / total:.1f}×"
 
 
-@torch.no_grad()
-def tokens_per_second(network: Any, prompt: torch.Tensor, steps: int = 16) -> tuple[float, float]:
-    start = time.perf_counter()
-    cache = network(prompt, use_cache=True, logits_to_keep=1).past_key_values
-    prefill = time.perf_counter() - start
-    (step,) = best_times(lambda: network(prompt[:, :1], past_key_values=cache), rounds=steps)
-    return prompt.shape[1] / prefill, 1 / step
+def stock_and_patched_times(work: Work, rounds: int) -> tuple[float, float]:
+    """As `best_times`, without the time that patching takes."""
+    stock = patched = math.inf
+    for _ in range(rounds):
+        stock = min(stock, *best_times(work, rounds=1))
+        with qdelta.patch_transformers():
+            patched = min(patched, *best_times(work, rounds=1))
+    return stock, patched
 
 
 def model() -> Rows:
@@ -164,14 +165,15 @@ def model() -> Rows:
         if name.endswith("A_log"):
             parameter.data.uniform_(-5, -2)
     prompt = torch.randint(config.vocab_size, (1, PROMPT))
-    stock, patched = [], []
-    for _ in range(2):
-        stock.append(tokens_per_second(network, prompt))
-        with qdelta.patch_transformers():
-            patched.append(tokens_per_second(network, prompt))
-    for index, work in enumerate([f"prompt of {PROMPT}", "decode"]):
-        before, after = (max(rates[index] for rates in runs) for runs in (stock, patched))
-        yield work, f"{before:.1f}", f"{after:.1f}", f"{after / before:.2f}×"
+    run = torch.no_grad()(functools.partial(network, use_cache=True, logits_to_keep=1))
+    with qdelta.patch_transformers():
+        cache = run(prompt).past_key_values
+    for name, work, tokens, rounds in [
+        (f"prompt of {PROMPT}", functools.partial(run, prompt), PROMPT, 3),
+        ("decode", functools.partial(run, prompt[:, :1], past_key_values=cache), 1, 40),
+    ]:
+        before, after = (tokens / seconds for seconds in stock_and_patched_times(work, rounds))
+        yield name, f"{before:.3g}", f"{after:.3g}", f"{after / before:.2f}×"
 
 
 def main() -> None:
