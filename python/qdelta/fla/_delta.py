@@ -23,9 +23,11 @@ def _run(
 ) -> tuple[Any, Any]:
     """What every function here ends in. `gates` has the other fields of the Call."""
     layout = take_keywords(keywords, state_v_first)
+    # By position, as keywords would add half a microsecond to every call.
+    take = gates.pop
     call = Call(
-        q, k, v, initial_state=state, cu_seqlens=bounds, scale=scale, l2norm=l2norm,
-        state_layout=layout, method=method, **gates,
+        q, k, v, take("g", None), take("beta", None), take("lam", None), None, state, bounds,
+        scale, l2norm, take("rule", "auto"), "interleaved", layout, method, **gates,
     )  # fmt: skip
     return evaluate(call, output_final_state)
 
