@@ -1,5 +1,8 @@
 // Threads and batches change no bit of a result, and calls do not disturb each other.
+#include <algorithm>
+#include <atomic>
 #include <cfenv>
+#include <chrono>
 #include <limits>
 #include <thread>
 
@@ -80,6 +83,21 @@ TEST_CASE("a prompt among many decode steps is still shared among threads") {
   const detail::cpu::Plan plan(detail::validate_inputs(c.inputs()), 2);
   CHECK(plan.threads == 2);
   CHECK(2 * plan.grain <= plan.per_sequence());
+}
+
+TEST_CASE("each task runs once, also when the caller starts alone and a team joins later") {
+  detail::cpu::Scheduler scheduler;
+  for (int round = 0; round < 20; ++round) {
+    // A team with nothing to do loses time, so the next call starts alone.
+    scheduler.run({.tasks = 4, .grain = 1, .threads = 4, .scratch_bytes = 0}, [](Index, auto*) {});
+    std::vector<std::atomic<int>> runs(50);
+    scheduler.run({.tasks = 50, .grain = 3, .threads = 4, .scratch_bytes = 0},
+                  [&](Index task, auto*) {
+                    std::this_thread::sleep_for(std::chrono::microseconds(100));
+                    ++runs[std::size_t(task)];
+                  });
+    CHECK(std::count(runs.begin(), runs.end(), 1) == 50);
+  }
 }
 
 TEST_CASE("calls run side by side, each on its own executor") {

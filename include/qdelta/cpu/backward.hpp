@@ -1,6 +1,7 @@
 // The backward pass over a sequence: replay it to find the states, then go through it in reverse.
 #pragma once
 
+#include "qdelta/cpu/backward_replay.hpp"
 #include "qdelta/cpu/backward_sums.hpp"
 #include "qdelta/cpu/backward_vectors.hpp"
 
@@ -21,6 +22,7 @@ class BackwardKernel {
         wanted_(problem.wanted),
         task_(task),
         chunk_(problem_, arena),
+        replay_(chunk_, problem_, arena, ahead_),
         products_(chunk_, problem_, arena, ahead_),
         vectors_(chunk_, products_, problem_, arena),
         keys_(problem_.shape.key_dim),
@@ -132,8 +134,8 @@ class BackwardKernel {
     Pack<S>::read(token_block(problem_.v, tokens, head_), kept.errors, width_);
     ahead_.clear();
     prefetch_inputs(chunk + 1, problem_.v);
-    start_prefetch(products_.replay_steps());
-    products_.replay(state_before(chunk), kept.errors, state_before(chunk + 1));
+    start_prefetch(replay_.prefetch_steps());
+    replay_.run(state_before(chunk), kept.errors, state_before(chunk + 1));
   }
 
   void reverse(Index chunk) {
@@ -155,7 +157,7 @@ class BackwardKernel {
                         sum.prefetch(ahead_, out_head_, chunk, to);
                       });
     prefetch_inputs(chunk - 1, given_.out);
-    start_prefetch(products_.reverse_steps());
+    start_prefetch(products_.prefetch_steps());
     products_.reverse(state_before(chunk), kept.errors, g(), state_before(max_of(chunk - 1, 0)));
     vectors_.compute();
     for_each_gradient(tokens,
@@ -209,6 +211,7 @@ class BackwardKernel {
   const BackwardTask& task_;
   Prefetcher ahead_;
   Chunk<S> chunk_;
+  Replay<S> replay_;
   StateProducts<S> products_;
   VectorGradients<S> vectors_;
   Index keys_;

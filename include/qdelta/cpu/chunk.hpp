@@ -1,6 +1,8 @@
 // The part of a chunk that does not depend on the state: A, P and the decays.
 #pragma once
 
+#include <cstring>
+
 #include "qdelta/cpu/packing.hpp"
 #include "qdelta/simd/tile.hpp"
 
@@ -13,6 +15,8 @@ class Chunk : public Packing<S> {
   using Real = typename S::Real;
   using Vec = typename S::Vec;
   static constexpr int kLanes = S::kLanes;
+  /// With two sums each, enough to fill a vector and to hide the latency of an FMA.
+  static constexpr int kKeysPerTile = max_of(kLanes / 2, 4);
 
  public:
   using Packing<S>::pairs, Packing<S>::keys, Packing<S>::gram;
@@ -35,7 +39,6 @@ class Chunk : public Packing<S> {
   Chunk(const Problem& problem, Arena& arena) : problem_(problem), operands_(problem) {
     const Index size = round_up(chunk_size(problem), kLanes);
     const Index width = operands_.key_width();
-    keys_t_ = arena.take_rows<Real>(width, size);
     mixing = arena.take_rows<Real>(2 * size, size);
     beta = arena.take<Real>(size);
     lambda = problem.lambda ? arena.take<Real>(size) : nullptr;
@@ -44,9 +47,11 @@ class Chunk : public Packing<S> {
     whole_decay = arena.take<Real>(width);
     if (per_key()) {
       entering = arena.take_rows<Real>(2 * size, width);
-      leaving = arena.take_rows<Real>(size, width);
-      alpha = arena.take_rows<Real>(size, width);
+      leaving = arena.take_rows<Real>(round_up(size, kKeysPerTile), width);
+      alpha = arena.take_rows<Real>(size + 1, width);
+      gamma_ = arena.take<Real>(width);
     } else {
+      keys_t_ = arena.take_rows<Real>(width, size);
       ratios = arena.take_rows<Real>(size, size);
       log_decay_ = arena.take<Real>(size);
     }
@@ -62,10 +67,13 @@ class Chunk : public Packing<S> {
     const bool new_gram = packing.update(problem_, tokens, head, reader);
     Operands<S>::read_gate(problem_.beta, tokens, head, 1, beta);
     if (lambda != nullptr) Operands<S>::read_gate(problem_.lambda, tokens, head, 0, lambda);
-    if (new_gram) Pack<S>::transpose(keys, count, problem_.shape.key_dim, keys_t_);
     if (per_key()) {
       decay_per_key(tokens, head);
-      if (new_gram) gram_per_key();
+      if (new_gram) {
+        gram_per_key();
+      } else {
+        decay_keys_until_end();
+      }
     } else {
       decay_per_head(tokens, head);
       if (new_gram) gram_per_head();
@@ -109,29 +117,29 @@ class Chunk : public Packing<S> {
     operands_.read_key_gates(tokens, head, alpha, whole_decay);
     Pack<S>::fill({since_start, 0}, 1, count, 1);
     Pack<S>::fill({until_end, 0}, 1, count, 1);
-    for (Index d = 0; d < operands_.key_width(); d += kLanes) {
-      Vec total = S::zero();
-      Vec gamma(Real(1));
-      for (Index i = 0; i < count; ++i) {
-        const Vec g = S::load(alpha[i] + d);
-        const Vec factor = S::exp(g);
-        total += g;
-        gamma *= factor;
-        S::store(alpha[i] + d, factor);
-        S::store(entering[2 * i] + d, gamma * S::load(pairs[2 * i] + d));
-        S::store(entering[2 * i + 1] + d, gamma * S::load(pairs[2 * i + 1] + d));
-      }
-      S::store(whole_decay + d, S::exp(total));
-      Vec remaining(Real(1));
-      for (Index j = count - 1; j >= 0; --j) {
-        S::store(leaving[j] + d, remaining * S::load(keys[j] + d));
-        remaining *= S::load(alpha[j] + d);
+    const Index width = operands_.key_width();
+    Real* gamma = gamma_;
+    Pack<S>::fill({gamma, 0}, 1, width, 1);
+    Pack<S>::fill({whole_decay, 0}, 1, width, 0);
+    for (Index i = 0; i < count; ++i) {
+      S::add(whole_decay, 1, alpha[i], width);
+      Operands<S>::exponentiate(alpha[i], width);
+      const Real* factor = alpha[i];
+      const Rows<Real> from = pairs.from(2 * i);
+      const Rows<Real> to = entering.from(2 * i);
+      for (Index d = 0; d < width; d += kLanes) {
+        const Vec so_far = S::load(gamma + d) * S::load(factor + d);
+        S::store(gamma + d, so_far);
+        S::store(to[0] + d, so_far * S::load(from[0] + d));
+        S::store(to[1] + d, so_far * S::load(from[1] + d));
       }
     }
+    Operands<S>::exponentiate(whole_decay, width);
   }
 
   /// e_i·k_j and q_i·k_j, leaving out whole vectors above the diagonal.
   void gram_per_head() {
+    Pack<S>::transpose(keys, count, problem_.shape.key_dim, keys_t_);
     const Index per_token = erases() ? 2 : 1;
     const Rows<Real> left = erases() ? pairs : pairs.alternate(1);
     const Rows<Real> to = erases() ? gram : gram.alternate(1);
@@ -142,35 +150,49 @@ class Chunk : public Packing<S> {
     }
   }
 
-  /// e_iᵀ D_ij k_j and q_iᵀ D_ij k_j. The keys decay token by token on the way.
+  /// e_iᵀ D_ij k_j and q_iᵀ D_ij k_j. The keys decay token by token on the way, and end as K̂.
   void gram_per_key() {
-    for (Index j = 0; j < count; j += kLanes) {
-      for_each_tile<4>(count - j, [&]<int kTokens>(Index offset, Constant<kTokens>) {
-        decaying_gram_tile<kTokens>(j + offset, j);
-      });
+    Pack<S>::fill(alpha.from(count), 1, operands_.key_width(), 1);  // no decay after the last
+    for (Index i = 0; i < count; ++i) {
+      S::scale(leaving[i], 1, keys[i], operands_.key_width());
+      for (Index j = 0; j <= i; j += kKeysPerTile) multiply_and_decay_keys(i, j);
     }
   }
 
-  template <int kTokens>
-  void decaying_gram_tile(Index first, Index j) {
-    typename Vec::batch_bool_type earlier[kTokens];
-    QDELTA_UNROLL
-    for (int i = 0; i < kTokens; ++i) earlier[i] = S::count_from(j) < Vec(Real(first + i));
-    const Rows<Real> left = pairs.from(2 * first);
-    const Rows<Real> decay = alpha.from(first);
-    const Rows<Real> decayed = keys_t_;
-    Tile<S, 2 * kTokens, 1> tile;
-    for (Index d = 0, depth = problem_.shape.key_dim; d < depth; ++d) {
-      Vec key[1] = {S::load(decayed[d] + j)};
+  /// Multiplies some keys with token i's pair, and takes them on to the next token. Those that have
+  /// not come yet are whatever the memory holds, and give entries that nothing uses.
+  QDELTA_INLINE void multiply_and_decay_keys(Index i, Index first) {
+    const Rows<Real> pair = pairs.from(2 * i);
+    const Rows<Real> decayed = leaving.from(first);
+    const Real* decay = alpha[i + 1];
+    Tile<S, 2 * kKeysPerTile, 1> sums;
+    for (Index d = 0, width = operands_.key_width(); d < width; d += kLanes) {
+      const Vec factor = S::load(decay + d);
+      const Vec erasing = S::load(pair[0] + d);
+      const Vec reading = S::load(pair[1] + d);
       QDELTA_UNROLL
-      for (int i = 0; i < kTokens; ++i) {
-        key[0] = xsimd::select(earlier[i], key[0] * Vec(decay[i][d]), key[0]);
-        tile.add_row(2 * i, left[2 * i][d], key);
-        tile.add_row(2 * i + 1, left[2 * i + 1][d], key);
+      for (int j = 0; j < kKeysPerTile; ++j) {
+        const Vec key = S::load(decayed[j] + d);
+        S::store(decayed[j] + d, factor * key);
+        sums.at[j][0] = S::fma(erasing, key, sums.at[j][0]);
+        sums.at[kKeysPerTile + j][0] = S::fma(reading, key, sums.at[kKeysPerTile + j][0]);
       }
-      S::store(decayed[d] + j, key[0]);
     }
-    tile.store(gram.from(2 * first, j));
+    Real entries[2 * kKeysPerTile];
+    sums.store_row_sums(entries);
+    std::memcpy(gram[2 * i] + first, entries, sizeof entries / 2);
+    std::memcpy(gram[2 * i + 1] + first, entries + kKeysPerTile, sizeof entries / 2);
+  }
+
+  /// K̂ alone, where the Gram matrix is known.
+  void decay_keys_until_end() {
+    for (Index d = 0; d < operands_.key_width(); d += kLanes) {
+      Vec remaining(Real(1));
+      for (Index j = count - 1; j >= 0; --j) {
+        S::store(leaving[j] + d, remaining * S::load(keys[j] + d));
+        remaining *= S::load(alpha[j] + d);
+      }
+    }
   }
 
   /// X Kᵀ = E Kᵀ + Diag(λ) Q Kᵀ, and the decay per head.
@@ -189,8 +211,9 @@ class Chunk : public Packing<S> {
 
   const Problem& problem_;
   Operands<S> operands_;
-  Rows<Real> keys_t_;  ///< K × C
-  Real* log_decay_ = nullptr;
+  Rows<Real> keys_t_;          ///< K × C, per head only
+  Real* log_decay_ = nullptr;  ///< C, per head only
+  Real* gamma_ = nullptr;      ///< K, per key only
 };
 
 }  // namespace qdelta::detail::cpu

@@ -50,11 +50,11 @@ class Step {
   /// For a state stored as V rows, which it takes in bands of kLanes.
   QDELTA_INLINE void value_major(Rows<const Real> from, Rows<Real> to) {
     // The reads run one band ahead, so that the writes do not wait for their sums.
-    for (Index column = 0; column <= columns_; column += kLanes) {
-      if (column < columns_) read_band(from.from(column), column);
-      const Index done = column - kLanes;
-      for (Index row = done; done >= 0 && row < column; row += kRows)
+    for (Index band = 0; band <= columns_; band += kLanes) {
+      if (band < columns_) read_band(from.from(band), band);
+      for (Index row = max_of(band - kLanes, 0); row < band; row += kRows) {
         write_half_band(from.from(row), to.from(row), token_.v + row);
+      }
     }
   }
 

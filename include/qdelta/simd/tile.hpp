@@ -90,6 +90,18 @@ struct Tile {
     for (int j = 0; j < kVectors; ++j) S::store(to + j * S::kLanes, at[row][j]);
   }
 
+  /// The sum of each row's lanes, for a tile of one vector and a multiple of kLanes rows.
+  QDELTA_INLINE void store_row_sums(Real* to) const {
+    static_assert(kVectors == 1 && kRows % S::kLanes == 0);
+    QDELTA_UNROLL
+    for (int first = 0; first < kRows; first += S::kLanes) {
+      Vec rows[S::kLanes];
+      QDELTA_UNROLL
+      for (int i = 0; i < S::kLanes; ++i) rows[i] = at[first + i][0];
+      S::store(to + first, S::row_sums(rows));
+    }
+  }
+
   QDELTA_INLINE void store(Rows<Real> to) const {
     QDELTA_UNROLL
     for (int i = 0; i < kRows; ++i) store_row(i, to[i]);
