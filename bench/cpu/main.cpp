@@ -3,14 +3,19 @@
 //   best_ms      the fastest call
 //   pct_peak     its flops a second, as a share of the FMA peak on as many threads
 //   x_scaling    for decode, its time over that of scaling the same states in place
+//   x_forward    for forward and backward together, its time over that of the forward pass
+//
+// For busy/…, read the mean time: the fastest call is one that met no delay.
 #include <benchmark/benchmark.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <limits>
 #include <map>
 #include <optional>
+#include <thread>
 
 #include "floors.hpp"
 #include "runtime/runtime.hpp"
@@ -32,6 +37,25 @@ class Fastest {
 
  private:
   double seconds_ = std::numeric_limits<double>::infinity();
+};
+
+/// Keeps one core busy while it lives.
+class Rival {
+ public:
+  Rival() = default;
+  Rival(const Rival&) = delete;
+  Rival& operator=(const Rival&) = delete;
+  ~Rival() {
+    done_ = true;
+    thread_.join();
+  }
+
+ private:
+  std::atomic<bool> done_{false};
+  std::thread thread_{[this] {
+    while (!done_) {
+    }
+  }};
 };
 
 /// Each benchmark is entered several times in a row, and drawing its inputs takes a second.
@@ -63,10 +87,21 @@ void measure(benchmark::State& state, const Workload& workload, int threads) {
   runtime::Cpu cpu = runtime::cpu({.threads = threads});
   Prepared& work = prepared(workload);
   work.run(cpu);  // so that the scratch memory is there
+  std::optional<Rival> rival;
+  if (workload.busy_core) rival.emplace();
   Fastest fastest;
-  for ([[maybe_unused]] const auto iteration : state) fastest.time([&] { work.run(cpu); });
+  Fastest forward;
+  for ([[maybe_unused]] const auto iteration : state) {
+    fastest.time([&] { work.run(cpu); });
+    if (!workload.backward) continue;
+    state.PauseTiming();
+    forward.time([&] { work.run_forward_only(cpu); });
+    state.ResumeTiming();
+  }
 
   state.counters["best_ms"] = 1e3 * fastest.seconds();
+  if (workload.busy_core) return;
+  if (workload.backward) state.counters["x_forward"] = fastest.seconds() / forward.seconds();
   if (workload.recipe.tokens == 1) {
     const double floor = scaling_seconds(cpu, work.states());
     state.counters["scaling_ms"] = 1e3 * floor;

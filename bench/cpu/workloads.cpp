@@ -1,5 +1,7 @@
 #include "workloads.hpp"
 
+#include <sstream>
+
 namespace qdelta::bench {
 namespace {
 
@@ -9,12 +11,10 @@ struct Sizes {
 
 /// GDN in f32, until the caller changes it.
 Workload& add(std::vector<Workload>& all, const std::string& title, const Sizes& s) {
-  const auto pair = [](Index a, const char* sign, Index b) {
-    return "/" + std::to_string(a) + sign + std::to_string(b);
-  };
-  return all.emplace_back(Workload{title + pair(s.batch, "x", s.tokens) +
-                                       pair(s.key_heads, ":", s.value_heads) +
-                                       pair(s.key_dim, "x", s.value_dim),
+  std::ostringstream name;
+  name << title << '/' << s.batch << 'x' << s.tokens << '/' << s.key_heads << ':' << s.value_heads
+       << '/' << s.key_dim << 'x' << s.value_dim;
+  return all.emplace_back(Workload{name.str(),
                                    {.rule = Rule::gdn,
                                     .batch = s.batch,
                                     .tokens = s.tokens,
@@ -53,7 +53,8 @@ void add_decode(std::vector<Workload>& all) {
 
 /// Where the cost of a flop could jump.
 void add_cliffs(std::vector<Workload>& all) {
-  for (const Index tokens : {2, 3, 4, 8, 16, 17, 32, 64}) add(all, "short/gdn", usual(1, tokens));
+  for (const Index tokens : {2, 3, 4, 5, 6, 8, 16, 17, 32, 64})
+    add(all, "short/gdn", usual(1, tokens));
   add(all, "odd/gdn", {1, 2048, 8, 16, 127, 129});
   add(all, "odd/gdn", {1, 2048, 8, 16, 97, 65});
   const Sizes prompt{1, 2048, 8, 16, 128, 128};
@@ -63,6 +64,7 @@ void add_cliffs(std::vector<Workload>& all) {
   per_key.kind = InputKind::strong_decay;
   per_key.decay = Decay::per_key;
   add(all, "values/denormal", prompt).denormal = true;
+  for (const Index batch : {2, 8, 32}) add(all, "busy/gdn", usual(batch, 1)).busy_core = true;
   for (const Index tokens : {1 << 14, 1 << 17, 1 << 20}) {
     add(all, "long/gdn", {1, tokens, 1, 1, 32, 32});
   }

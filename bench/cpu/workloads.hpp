@@ -15,6 +15,7 @@ struct Workload {
   bool time_innermost = false;  ///< q, k and v strided as transformers passes them
   bool denormal = false;        ///< v and the state hold denormal numbers
   bool backward = false;        ///< the backward pass follows the forward one
+  bool busy_core = false;       ///< another thread spins meanwhile
 };
 
 std::vector<Workload> workloads();
@@ -33,8 +34,14 @@ class Prepared {
       forward(executor, inputs_, case_.states(case_.initial_state), results_.out, options_);
       return;
     }
-    forward(executor, inputs_, case_.states(results_.final_state), results_.out, options_);
+    run_forward_only(executor);
     backward(executor, inputs_, case_.states(), {grad_out_}, gradients_.views(), options_);
+  }
+
+  /// The forward pass of a training step.
+  template <class Where>
+  void run_forward_only(Where& executor) {
+    forward(executor, inputs_, case_.states(results_.final_state), results_.out, options_);
   }
 
   /// 6·K·V for each token and value head, and twice that again for a backward pass.
