@@ -16,7 +16,17 @@ from pathlib import Path
 
 import torch
 from contenders import Qdelta, copy_bandwidth, fla, fla_train, peak_bytes, seconds
-from workloads import DECODE, PER_KEY, PREFILL, Inputs, Shape, distance, draw, exact, exact_gradients
+from workloads import (
+    DECODE,
+    PER_KEY,
+    PREFILL,
+    Inputs,
+    Shape,
+    distance,
+    draw,
+    exact,
+    exact_gradients,
+)
 
 AGREEMENT = 1e-2
 Rows = Iterator[list[str]]
@@ -86,7 +96,9 @@ class Comparison:
         for name, x in hard_inputs(per_key):
             d_out = torch.randn_like(x.v)
             want = exact_gradients(x, d_out)
-            errors = (map(distance, train(x, d_out), want) for train in (fla_train, self.ours.train))
+            errors = (
+                map(distance, train(x, d_out), want) for train in (fla_train, self.ours.train)
+            )
             yield [name, *(f"{a:.1e}, {b:.1e}" for a, b in list(zip(*errors, strict=True))[1:])]
 
     def decode(self) -> Rows:

@@ -56,7 +56,14 @@ class Inputs:
 
     def leaves(self) -> tuple[torch.Tensor, ...]:
         """What has a gradient."""
-        return (self.q, self.k, self.v, self.g, self.beta, *([] if self.lam is None else [self.lam]))
+        return (
+            self.q,
+            self.k,
+            self.v,
+            self.g,
+            self.beta,
+            *([] if self.lam is None else [self.lam]),
+        )
 
     def least_bytes(self) -> int:
         """Every input read once, and the output and the final state written once."""

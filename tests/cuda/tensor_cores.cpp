@@ -39,6 +39,12 @@ TEST_CASE("more states than multiprocessors, so that warpgroups share a block", 
                 .value_dim = key_dim == 64 ? 192 : 72});
 }
 
+TEST_CASE("a wave of blocks with two warpgroups, and then one of blocks with one", "[races]") {
+  for (const Index heads : {80, 96, 112}) {  // some of these, on 100 to 150 multiprocessors
+    check_recipe({.tokens = 17 * 64, .value_heads = heads, .key_dim = 8, .value_dim = 200});
+  }
+}
+
 TEST_CASE("tails of every length, packed beside empty sequences", "[races]") {
   Recipe recipe{.lengths = {0, 63, 0, 127, 1, 64, 65, 15, 16, 0}, .key_dim = 64, .value_dim = 64};
   recipe.decay = GENERATE(Decay::per_head, Decay::per_key);

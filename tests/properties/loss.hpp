@@ -11,8 +11,21 @@ namespace qdelta::test {
 struct Loss {
   Trial& trial;
   Case c = generate(sturdy(trial.recipe));
-  Tensor d_out = trial.random.normal(c.shape().output(), trial.result_type());
-  Tensor d_final = trial.random.normal(state_shape(c.shape(), c.state_layout), trial.result_type());
+  Tensor d_out = draw(c.shape().output());
+  Tensor d_final = draw(state_shape(c.shape(), c.state_layout));
+
+  /// Normalising a zero vector multiplies its gradient by 1,000, and that has to fit in the result.
+  [[nodiscard]] Tensor draw(const Dims& shape) const {
+    Tensor drawn = trial.random.normal(shape, trial.result_type());
+    if (rounds_to_fp16() && trial.recipe.kind == InputKind::tiny_and_padded) {
+      for (float& value : drawn.elements<float>()) value /= 16;
+    }
+    return drawn;
+  }
+
+  [[nodiscard]] bool rounds_to_fp16() const {
+    return trial.backend.rounds_operands && trial.recipe.dtype == DType::f16;
+  }
 
   /// With one key, a normalised vector has no direction to move in, and its gradient is all
   /// rounding. With a few tokens, a gate's gradient is a handful of numbers.
@@ -58,9 +71,7 @@ struct Loss {
   [[nodiscard]] bool check_if_below_fp16(const View& got, const View& exact, double slack) const {
     const double norm = relative_error(exact, Tensor(exact.shape));
     const double least = 0x1p-14 * std::sqrt(static_cast<double>(exact.size()));
-    if (!trial.backend.rounds_operands || trial.recipe.dtype != DType::f16 || norm >= least) {
-      return false;
-    }
+    if (!rounds_to_fp16() || norm >= least) return false;
     trial.check_close(got, exact, slack * least / norm);
     return true;
   }

@@ -38,10 +38,11 @@ QDELTA_DEVICE int warp_uniform(unsigned value) {
   return static_cast<int>(__shfl_sync(kAllLanes, value, 0));
 }
 
-template <class Real>
+/// Over each group of `kLanes`.
+template <int kLanes = kWarp, class Real>
 QDELTA_DEVICE Real warp_sum(Real value) {
 #pragma unroll
-  for (int step = 1; step < kWarp; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+  for (int step = 1; step < kLanes; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step);
   return value;
 }
 

@@ -99,10 +99,10 @@ void launch_chunked(const Queue& queue, const Problem& p, Plan plan) {
     plan.keeps_states = plan.reader == p.readers() - 1;
     launch_first_pass<T>(queue, p, plan);
     if (plan.maps) {
-      launch_sweep<T>(queue, p, plan, true);
-      launch_compose(queue, p, plan);
+      launch_sweep<T, true>(queue, p, plan);
+      launch_compose(queue, p, plan, {{{p.initial, plan.maps}}});
     }
-    launch_sweep<T>(queue, p, plan, false);
+    launch_sweep<T, false>(queue, p, plan);
   }
 }
 

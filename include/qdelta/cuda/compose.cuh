@@ -6,6 +6,15 @@
 
 namespace qdelta::detail::gpu {
 
+/// One sweep's maps, and the state that it starts from.
+struct Chain {
+  View initial;
+  MutableView maps;
+};
+struct Chains {
+  Chain of_sweep[2];
+};
+
 /// A block has eight columns of S. A thread sums a quarter of the terms for one key, in all eight,
 /// and then finishes two.
 struct Composer {
@@ -15,57 +24,68 @@ struct Composer {
   alignas(16) float state[kMaxKeys][kColumns];
   float sums[kParts][kColumns][kMaxKeys];
 
-  QDELTA_DEVICE void run(const Problem& p, const Plan& plan, const Sequence& whole, int head,
-                         int first_column) {
+  QDELTA_DEVICE void run(const Problem& p, const Plan& plan, const Chain& chain,
+                         const Sequence& whole, int head, int first_column) {
     const auto keys = static_cast<int>(p.shape.key_dim);
     const int padded = plan.key_panels * kPanel;
     const auto key = static_cast<int>(threadIdx.x % padded);
     const auto part = static_cast<int>(threadIdx.x / padded);
     const int column = first_column + 2 * part;
-    float* map =
-        static_cast<float*>(plan.maps.data) + plan.maps.offset(plan.map_of(p, whole, 0), head, key);
+    float* map = static_cast<float*>(chain.maps.data) +
+                 chain.maps.offset(plan.map_of(p, whole, 0), head, key);
     for (int i = 0; i < 2; ++i) {
-      const bool given = p.initial && key < keys;
+      const bool given = chain.initial && key < keys;
       const float value =
-          given ? read(p.initial, p.initial.offset(whole.slot, head, key, column + i)) : 0;
+          given ? read(chain.initial, chain.initial.offset(whole.slot, head, key, column + i)) : 0;
       state[key][2 * part + i] = map[(plan.entry_column() + column + i) * padded] = value;
     }
+    Rows m{map + (plan.map_column() + part * padded / kParts) * padded, padded, key < keys};
+    m.load(0);
     for (Index left = whole.length(); left > plan.segments.tokens; left -= plan.segments.tokens) {
       float next[2] = {};
       for (int i = 0; i < 2 && key < keys; ++i) next[i] = map[(column + i) * padded];
-      multiply(map + plan.map_column() * padded, padded, key, part, key < keys);
+      multiply(m, key, part, left > 2 * plan.segments.tokens ? chain.maps.strides[0] : 0);
       for (int i = 0; i < 2; ++i) {
         for (const auto& sum : sums) next[i] += sum[2 * part + i][key];
         state[key][2 * part + i] = map[(column + i) * padded] = next[i];
       }
-      map += plan.maps.strides[0];
+      map += chain.maps.strides[0];
     }
     __syncthreads();
   }
 
  private:
-  /// `row` is this key's row of M, with `padded` between its elements.
-  QDELTA_DEVICE void multiply(const float* row, int padded, int key, int part, bool exists) {
-    constexpr int kBatch = kPanel / kParts;
-    const int first = part * padded / kParts;
-    const int last = first + padded / kParts - kBatch;
-    float sum[kColumns] = {};
+  static constexpr int kBatch = kPanel / kParts;
+
+  /// This thread's part of its key's row of M, with `padded` between the elements.
+  struct Rows {
+    const float* first;
+    int padded;
+    bool exists;
     float ahead[kBatch];
-    const auto load = [&](int from) {
+
+    QDELTA_DEVICE void load(int from) {
 #pragma unroll
-      for (int j = 0; j < kBatch; ++j) ahead[j] = exists ? row[(from + j) * padded] : 0;
-    };
-    load(first);
+      for (int j = 0; j < kBatch; ++j) ahead[j] = exists ? first[(from + j) * padded] : 0;
+    }
+  };
+
+  /// Ends by starting to load the M that lies `step` further on.
+  QDELTA_DEVICE void multiply(Rows& rows, int key, int part, Index step) {
+    const int count = rows.padded / kParts;
+    float sum[kColumns] = {};
     __syncthreads();
-    for (int from = first; from <= last; from += kBatch) {
+    for (int from = 0; from < count; from += kBatch) {
       float m[kBatch];
 #pragma unroll
-      for (int j = 0; j < kBatch; ++j) m[j] = ahead[j];
-      if (from < last) load(from + kBatch);
+      for (int j = 0; j < kBatch; ++j) m[j] = rows.ahead[j];
+      const bool last = from + kBatch == count;
+      if (last) rows.first += step;
+      rows.load(last ? 0 : from + kBatch);
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
 #pragma unroll
-        for (int c = 0; c < kColumns; ++c) sum[c] += m[j] * state[from + j][c];
+        for (int c = 0; c < kColumns; ++c) sum[c] += m[j] * state[part * count + from + j][c];
       }
     }
 #pragma unroll
@@ -76,7 +96,8 @@ struct Composer {
 
 template <class Composer>
 __global__ void __launch_bounds__(Composer::kParts* kMaxKeys)
-    compose_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+    compose_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan plan,
+                   const __grid_constant__ Chains chains) {
   __shared__ Composer composer;
   ptx::follow_previous_kernel();
   const auto groups = static_cast<unsigned>(p.shape.value_dim / Composer::kColumns);
@@ -85,16 +106,21 @@ __global__ void __launch_bounds__(Composer::kParts* kMaxKeys)
        n += gridDim.x / groups / heads) {
     const Sequence whole = guarded_sequence(p, n);
     if (whole.slot < 0 || whole.length() <= plan.segments.tokens) continue;
-    composer.run(p, plan, whole, static_cast<int>(blockIdx.x / groups % heads),
+    composer.run(p, plan, chains.of_sweep[blockIdx.y], whole,
+                 static_cast<int>(blockIdx.x / groups % heads),
                  static_cast<int>(blockIdx.x % groups) * Composer::kColumns);
   }
 }
 
-inline void launch_compose(const Queue& queue, const Problem& p, const Plan& plan) {
+inline void launch_compose(const Queue& queue, const Problem& p, const Plan& plan,
+                           const Chains& chains) {
   const Index sequences = min_of(p.shape.sequences, plan.maps.shape[0]);
   const Index blocks = sequences * p.shape.value_heads * (p.shape.value_dim / Composer::kColumns);
-  launch(queue, compose_kernel<Composer>, {blocks, Composer::kParts * plan.key_panels * kPanel}, p,
-         plan);
+  launch(queue, compose_kernel<Composer>,
+         {.blocks = blocks,
+          .threads = Composer::kParts * plan.key_panels * kPanel,
+          .rows = plan.sweeps},
+         p, plan, chains);
 }
 
 }  // namespace qdelta::detail::gpu

@@ -16,6 +16,7 @@ class Decoder {
  public:
   static constexpr int kSide = kKeysContiguous ? kDecodeSideVk : kDecodeSideKv;
   static constexpr int kColumns = 4 * kSide;
+  static constexpr int kWarps = kKeysContiguous ? kDecodeWarpsVk : kDecodeWarpsKv;
 
   QDELTA_DEVICE Decoder(const DecodeCall& call, int head, int first_column)
       : c_(call),
@@ -172,7 +173,7 @@ class Decoder {
 
 /// The grid is columns × heads × sequences.
 template <class Decoder>
-__global__ void __launch_bounds__(kDecodeWarps* kWarp)
+__global__ void __launch_bounds__(Decoder::kWarps* kWarp)
     decode_kernel(const __grid_constant__ DecodeCall call) {
   const auto column =
       static_cast<int>((blockIdx.x * blockDim.x + threadIdx.x) / kWarp * Decoder::kColumns);
@@ -193,9 +194,10 @@ void launch_decode(const Queue& queue, const Problem& p, const Division& divisio
   const bool keys_contiguous = keys_are_contiguous(p.initial) || keys_are_contiguous(p.final);
   using KeyFirst = Decoder<T, false>;
   using ValueFirst = Decoder<T, true>;
-  const int columns = kDecodeWarps * (keys_contiguous ? ValueFirst::kColumns : KeyFirst::kColumns);
+  const int warps = keys_contiguous ? ValueFirst::kWarps : KeyFirst::kWarps;
+  const int columns = warps * (keys_contiguous ? ValueFirst::kColumns : KeyFirst::kColumns);
   const Grid grid{.blocks = ceil_div(s.value_dim, columns),
-                  .threads = kDecodeWarps * kWarp,
+                  .threads = warps * kWarp,
                   .rows = s.value_heads,
                   .layers = s.sequences};
   launch(queue, keys_contiguous ? decode_kernel<ValueFirst> : decode_kernel<KeyFirst>, grid,

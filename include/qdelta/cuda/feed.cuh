@@ -13,10 +13,16 @@ struct Pass {
   Mapped<const void> v;
   Mapped<void> out;
   bool x_is_k;
-  bool maps;  ///< computes each segment's M and N, and no outputs
-  int warpgroups;
-  int blocks_per_state;
+  bool maps;               ///< computes each segment's M and N, and no outputs
+  int panels;              ///< of each state
+  unsigned paired_states;  ///< the first, whose blocks have two warpgroups and not one
   Ring ring;
+
+  [[nodiscard]] QDELTA_INLINE unsigned pairs() const { return (panels + 1) / 2; }
+  [[nodiscard]] QDELTA_INLINE unsigned paired_blocks() const { return paired_states * pairs(); }
+  [[nodiscard]] QDELTA_DEVICE int warpgroups(unsigned block) const {
+    return block < paired_blocks() ? 2 : 1;
+  }
 };
 
 /// What one block of a sweep does: some columns of one head, over one segment.
@@ -27,18 +33,23 @@ struct Job {
   Sequence whole, segment;
   int head;
   int first_column;
+  int warpgroups;
 
   /// Returns whether the block has anything to do.
   QDELTA_DEVICE bool find(const Problem& p, const Plan& plan, const Pass& pass, unsigned block) {
     const auto value_heads = static_cast<unsigned>(p.shape.value_heads);
-    const unsigned state = block / pass.blocks_per_state;
+    warpgroups = pass.warpgroups(block);
+    const bool paired = warpgroups == 2;
+    const unsigned number = paired ? block : block - pass.paired_blocks();
+    const unsigned each = paired ? pass.pairs() : pass.panels;
+    const unsigned state = number / each + (paired ? 0 : pass.paired_states);
     piece = plan.segments.at(p, state / value_heads);
     if (piece.sequence < 0) return false;
     whole = guarded_sequence(p, piece.sequence);
     const Index index = kReversed ? plan.segments.in(whole)-1 - piece.index : piece.index;
     segment = plan.segments.cut(whole, static_cast<int>(index));
     head = static_cast<int>(state % value_heads);
-    first_column = static_cast<int>(block % pass.blocks_per_state) * pass.warpgroups * kPanel;
+    first_column = static_cast<int>(number % each) * warpgroups * kPanel;
     return whole.slot >= 0 && !(pass.maps && is_last());
   }
 
@@ -95,7 +106,8 @@ QDELTA_DEVICE void feed(const Problem& p, const Plan& plan, const Pass& pass,
   if (threadIdx.x >= Feeder::kThreads) return;
   Heads heads(p, job.head, plan.reader);
   if (p.decay == Decay::per_key) heads.x = heads.query = heads.key = job.head;
-  const int bytes = pass.ring.stage_bytes - kRecordRoom + plan.record_bytes;
+  const int bytes =
+      plan.record_bytes + ((pass.x_is_k ? 2 : 3) * kPanels + job.warpgroups) * kPanelBytes;
   int record = job.first_record(p);
   Stage<T, kPanels> stage{pass};
   for (int c = 0; c < job.chunks() + pass.ring.stages; ++c, stage.advance()) {
@@ -103,23 +115,21 @@ QDELTA_DEVICE void feed(const Problem& p, const Plan& plan, const Pass& pass,
     if (c >= pass.ring.stages) {
       stage.done().wait(stage.parity ^ 1);
       if (!pass.maps) {
-        mover.store(
-            stage.values(), pass.out,
-            {job.chunk(c - pass.ring.stages), heads.out, job.first_column, pass.warpgroups});
+        mover.store(stage.values(), pass.out,
+                    {job.chunk(c - pass.ring.stages), heads.out, job.first_column, job.warpgroups});
       }
     }
     if (c >= job.chunks()) continue;
     const Sequence chunk = job.chunk(c);
     const Vectors<T> vectors = stage.vectors();
-    mover.begin_loads(bytes);
     mover.load(&stage.record(), &plan.record(record), plan.record_bytes);
     mover.load(vectors.q, pass.vectors.q, {chunk, heads.query, 0, kPanels});
     mover.load(vectors.k, pass.vectors.k, {chunk, heads.key, 0, kPanels});
     if (!pass.x_is_k) mover.load(vectors.x, pass.vectors.x, {chunk, heads.x, 0, kPanels});
     Feeder::finish_stores();
     // The columns of M lie past the end of V, so they get the zeros that they need.
-    mover.load(stage.values(), pass.v, {chunk, job.head, job.first_column, pass.warpgroups});
-    mover.end_loads();
+    mover.load(stage.values(), pass.v, {chunk, job.head, job.first_column, job.warpgroups});
+    mover.announce(bytes);
     record += job.record_step(p);
   }
   Feeder::finish_stores();

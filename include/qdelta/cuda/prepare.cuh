@@ -87,11 +87,10 @@ class Preparer {
     __syncwarp();
     if (lane_id() >= Mover<kWarp>::kThreads) return;
     const Mover<kWarp> mover{p_, desk_.loaded};
-    mover.begin_loads((p_.x ? 3 : 2) * kPanelBytes);
     mover.load(to.k, from.k, {job_.chunk, heads.key, kPanel * panel, 1});
     mover.load(to.q, from.q, {job_.chunk, heads.query, kPanel * panel, 1});
     if (p_.x) mover.load(to.x, from.x, {job_.chunk, heads.x, kPanel * panel, 1});
-    mover.end_loads();
+    mover.announce((p_.x ? 3 : 2) * kPanelBytes);
   }
 
   [[nodiscard]] QDELTA_DEVICE Tile<T> triangles() const {

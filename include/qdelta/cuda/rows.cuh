@@ -134,8 +134,8 @@ struct Mover {
     for_each_box(tile, place,
                  [&](void* from, const auto& at) { ptx::store_box(from, to.map, at); });
   }
-  QDELTA_DEVICE void begin_loads(int bytes) const { full.arrive_expecting(bytes); }
-  QDELTA_DEVICE void end_loads() const {}
+  /// After the loads: the barrier opens when all their bytes are there.
+  QDELTA_DEVICE void announce(int bytes) const { full.arrive_expecting(bytes); }
   QDELTA_DEVICE static void finish_stores() { ptx::wait_for_stores(); }
 
  private:
@@ -172,8 +172,7 @@ struct Mover {
   QDELTA_DEVICE void store(Tile<T> tile, const Mapped<void>& to, const Place& place) const {
     copy_rows_out<kThreads>(tile, to.view, place);
   }
-  QDELTA_DEVICE void begin_loads(int) const {}
-  QDELTA_DEVICE void end_loads() const { full.arrive_after_copies(); }
+  QDELTA_DEVICE void announce(int /*bytes*/) const { full.arrive_after_copies(); }
   QDELTA_DEVICE static void finish_stores() {}
 };
 

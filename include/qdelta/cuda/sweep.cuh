@@ -50,7 +50,7 @@ class Sweeper {
   }
 
  private:
-  [[nodiscard]] QDELTA_DEVICE Turns turns() const { return {pass_.warpgroups > 1, warp_ / 4}; }
+  [[nodiscard]] QDELTA_DEVICE Turns turns() const { return {job_.warpgroups > 1, warp_ / 4}; }
 
   QDELTA_DEVICE void advance(const Stage<T, kPanels>& stage, int record) {
     if (!kForward && !pass_.maps && column_ < kPanel * plan_.value_panels) {
@@ -117,11 +117,10 @@ struct SweepCall {
   Plan plan;
   Pass pass;
 
-  [[nodiscard]] Index blocks() const {
-    return plan.segments.count * p.shape.value_heads * pass.blocks_per_state;
-  }
-  [[nodiscard]] Grid grid(int sweeps) const {
-    return {sweeps * blocks(), (1 + pass.warpgroups) * kWarpgroup, pass.ring.bytes()};
+  [[nodiscard]] Grid grid() const {
+    const Index single_states = plan.segments.count * p.shape.value_heads - pass.paired_states;
+    return {plan.sweeps * (pass.paired_blocks() + single_states * pass.panels),
+            (pass.paired_states > 0 ? 3 : 2) * kWarpgroup, pass.ring.bytes()};
   }
 };
 
@@ -132,7 +131,7 @@ inline constexpr int kMaxSweepThreads = (QDELTA_HOPPER ? 3 : 2) * kWarpgroup;
 template <class T, int kPanels, class Step>
 QDELTA_DEVICE void sweep(const SweepCall& call, unsigned block) {
   const auto& [p, plan, pass] = call;
-  open_ring(pass.ring, Feeder::kThreads, kWarpgroup * pass.warpgroups);
+  open_ring(pass.ring, Feeder::kThreads, kWarpgroup * pass.warpgroups(block));
   ptx::follow_previous_kernel();
   Job<Step::kRole> job;
   if (!job.find(p, plan, pass, block)) return;
@@ -140,16 +139,17 @@ QDELTA_DEVICE void sweep(const SweepCall& call, unsigned block) {
   if (warp < 4) {
     ptx::resize_registers<24>();
     feed<T, kPanels>(p, plan, pass, job);
-  } else {
+  } else if (warp < 4 + 4 * job.warpgroups) {
     ptx::resize_registers<240>();
     Sweeper<T, kPanels, Step>(p, plan, pass, job, warp - 4).run();
   }
 }
 
-template <class T, int kPanels>
+/// Maps need no outputs, so a replay finds them.
+template <class T, int kPanels, bool kMaps>
 __global__ void __launch_bounds__(kMaxSweepThreads, 1)
     sweep_kernel(const __grid_constant__ SweepCall call) {
-  sweep<T, kPanels, Advance<T, kPanels, false>>(call, blockIdx.x);
+  sweep<T, kPanels, Advance<T, kPanels, kMaps>>(call, blockIdx.x);
 }
 
 inline Ring sweep_ring(const Gpu& gpu, const Problem& p, int warpgroups) {
@@ -168,10 +168,12 @@ inline Pass plan_pass(const Queue& queue, const Problem& p, const Plan& plan, bo
   const bool decayed = p.decay == Decay::per_key;
   const Index panels = plan.value_panels + (maps ? plan.key_panels : 0);
   const Index segments = plan.segments.count - (maps ? p.cu_seqlens ? 1 : p.shape.sequences : 0);
-  const int warpgroups =
+  const bool mixed = !maps && plan.sweeps == 1;  // else some blocks are not counted here
+  const Index paired =
       plan_sweep(sweep_capacity(queue, p), plan.sweeps * segments * p.shape.value_heads, panels,
-                 plan.segments.tokens / kChunk)
-          .warpgroups;
+                 plan.segments.tokens / kChunk, mixed)
+          .paired;
+  const Index states = plan.segments.count * p.shape.value_heads;
   return {.vectors = {mapped(queue, p, decayed ? View(plan.decayed_x) : p.x),
                       mapped(queue, p, decayed ? View(plan.decayed_q) : p.q),
                       mapped(queue, p, decayed ? View(plan.decayed_k) : p.k)},
@@ -179,17 +181,17 @@ inline Pass plan_pass(const Queue& queue, const Problem& p, const Plan& plan, bo
           .out = mapped(queue, p, p.out),
           .x_is_k = !decayed && !p.x,
           .maps = maps,
-          .warpgroups = warpgroups,
-          .blocks_per_state = static_cast<int>(ceil_div(panels, warpgroups)),
-          .ring = sweep_ring(queue.gpu, p, warpgroups)};
+          .panels = static_cast<int>(panels),
+          .paired_states = static_cast<unsigned>(mixed || paired == 0 ? paired : states),
+          .ring = sweep_ring(queue.gpu, p, paired > 0 ? 2 : 1)};
 }
 
-template <class T>
-void launch_sweep(const Queue& queue, const Problem& p, const Plan& plan, bool maps) {
-  constexpr void (*kKernels[])(SweepCall) = {sweep_kernel<T, 1>, sweep_kernel<T, 2>,
-                                             sweep_kernel<T, 3>, sweep_kernel<T, 4>};
-  const SweepCall call{p, plan, plan_pass(queue, p, plan, maps)};
-  launch(queue, kKernels[plan.key_panels - 1], call.grid(1), call);
+template <class T, bool kMaps>
+void launch_sweep(const Queue& queue, const Problem& p, const Plan& plan) {
+  constexpr void (*kKernels[])(SweepCall) = {sweep_kernel<T, 1, kMaps>, sweep_kernel<T, 2, kMaps>,
+                                             sweep_kernel<T, 3, kMaps>, sweep_kernel<T, 4, kMaps>};
+  const SweepCall call{p, plan, plan_pass(queue, p, plan, kMaps)};
+  launch(queue, kKernels[plan.key_panels - 1], call.grid(), call);
 }
 
 }  // namespace qdelta::detail::gpu

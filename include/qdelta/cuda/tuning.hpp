@@ -1,6 +1,8 @@
 // Every size and threshold that was chosen by measurement, and how a call is cut into blocks.
 #pragma once
 
+#include <initializer_list>
+
 #include "qdelta/core/config.hpp"
 
 namespace qdelta::detail::gpu {
@@ -15,10 +17,11 @@ inline constexpr int kMaxKeys = 256;
 inline constexpr Index kShortestChunked = 16;
 /// The most chunks that a sweep holds in shared memory.
 inline constexpr int kMaxStages = 4;
-/// The largest K of the decode kernel, and its warps per block.
+/// The largest K of the decode kernel, and its warps per block for each layout of the state.
 inline constexpr int kMaxDecodeKeys = 128;
-inline constexpr int kDecodeWarps = 2;
-/// Groups of four columns of S in one of those warps, for each layout of the state.
+inline constexpr int kDecodeWarpsKv = 2;
+inline constexpr int kDecodeWarpsVk = 1;
+/// Groups of four columns of S in one of those warps.
 inline constexpr int kDecodeSideKv = 4;
 inline constexpr int kDecodeSideVk = 2;
 /// Warps per block of the token loop.
@@ -43,20 +46,31 @@ struct Capacity {
   int warpgroups;  ///< per block
 };
 
+/// The first `paired` states get blocks of two warpgroups, and the others blocks of one.
 struct Sweep {
-  int warpgroups;
+  Index paired;
   double time;
 };
 
-/// The faster way to take `states`, each `panels` wide, over `chunks`.
-inline Sweep plan_sweep(const Capacity& gpu, Index states, Index panels, Index chunks) {
-  const auto with = [&](int warpgroups, double per_chunk) {
-    const Index waves = ceil_div(states * ceil_div(panels, warpgroups), gpu.multiprocessors);
-    return Sweep{warpgroups, double(waves) * (double(chunks) * per_chunk + kCosts.sweep)};
+/// The fastest way to take `states`, each `panels` wide, over `chunks`. With `mixed`, pairs that
+/// would only partly fill the last wave may be split up.
+inline Sweep plan_sweep(const Capacity& gpu, Index states, Index panels, Index chunks,
+                        bool mixed = false) {
+  const Index pairs = ceil_div(panels, 2);
+  const auto with = [&](Index paired) {
+    const auto time = [&](Index blocks, double per_chunk) {
+      return double(ceil_div(blocks, gpu.multiprocessors)) *
+             (double(chunks) * per_chunk + kCosts.sweep);
+    };
+    return Sweep{paired,
+                 time(paired * pairs, kCosts.paired_chunk) + time((states - paired) * panels, 1)};
   };
-  const Sweep alone = with(1, 1);
-  const Sweep paired = with(2, kCosts.paired_chunk);
-  return gpu.warpgroups > 1 && paired.time < alone.time ? paired : alone;
+  Sweep best = with(0);
+  const Index whole_waves = states * pairs / gpu.multiprocessors * gpu.multiprocessors / pairs;
+  for (const Index paired : {states, mixed ? whole_waves : states}) {
+    if (gpu.warpgroups > 1 && with(paired).time < best.time) best = with(paired);
+  }
+  return best;
 }
 
 /// Into how many segments to cut each sequence. Cutting costs a second sweep, K columns wider,

@@ -20,7 +20,8 @@ inline bool can_chunk(const Gpu& gpu, const BackwardProblem& b) {
 /// Everything in it is known before the first launch.
 struct BackwardPlan {
   Sweeps sweeps{};
-  std::optional<Folded> folded;
+  MutableView d_q, d_k;  ///< with aligned rows, and absent if the products are spread
+  GateShares gates;
   std::optional<Spread<float>> spread;
 
   BackwardPlan(const Queue& queue, const BackwardProblem& b, Arena& arena) {
@@ -53,8 +54,9 @@ struct BackwardPlan {
       spread.emplace(b, replay.plan.chunks, arena);
       return;
     }
-    folded = {room(b.wanted.q, b.forward.q.shape), room(b.wanted.k, b.forward.k.shape),
-              GateShares::take(arena, s, slabs(), DType::f32), b.forward.l2norm && slabs() == 1};
+    d_q = room(b.wanted.q, b.forward.q.shape);
+    d_k = room(b.wanted.k, b.forward.k.shape);
+    gates = GateShares::take(arena, s, slabs(), DType::f32);
   }
 
   [[nodiscard]] Index slabs() const { return ceil_div(sweeps.replay.p.shape.key_dim, kSlabKeys); }
@@ -62,7 +64,7 @@ struct BackwardPlan {
   [[nodiscard]] Tape tape(const Queue& queue) const {
     const auto& [replay, reverse] = sweeps;
     const Shape& s = replay.p.shape;
-    const Index groups = folded ? s.key_heads : s.value_heads;
+    const Index groups = spread ? s.value_heads : s.key_heads;
     return {.d_out = mapped(queue, replay.p, reverse.p.v),
             .d_v = mapped(queue, replay.p, View(reverse.p.out)),
             .u = mapped(queue, replay.p, View(replay.p.out)),
@@ -76,7 +78,7 @@ struct BackwardPlan {
  private:
   static bool can_fold(const Gpu& gpu, const Problem& p) {
     return p.decay != Decay::per_key && !p.x && p.shape.query_heads == p.shape.key_heads &&
-           products_ring(gpu, kFoldBytes).stages > 0;
+           products_ring(gpu, sizeof(Bench)).stages > 0;
   }
 };
 
@@ -95,10 +97,15 @@ void launch_backward(const Queue& queue, const BackwardProblem& b, const Backwar
     launch_products<T, Dump>(queue, p, plan.tape(queue), plan.spread->products);
     return launch_spread(queue, b, *plan.spread);
   }
-  const Folded& folded = *plan.folded;
+  const Folded folded{mapped(queue, p, p.q),
+                      mapped(queue, p, p.k),
+                      mapped(queue, p, plan.d_q),
+                      mapped(queue, p, plan.d_k),
+                      plan.gates,
+                      p.l2norm && plan.slabs() == 1};
   launch_products<T, Fold<T>>(queue, p, plan.tape(queue), folded);
-  launch_gather<float>(queue, p, folded.q, b.wanted.q, folded.projects ? View{} : p.q);
-  launch_gather<float>(queue, p, folded.k, b.wanted.k, folded.projects ? View{} : p.k);
+  launch_gather<float>(queue, p, plan.d_q, b.wanted.q, folded.projects ? View{} : p.q);
+  launch_gather<float>(queue, p, plan.d_k, b.wanted.k, folded.projects ? View{} : p.k);
   launch_gather_gates<float>(queue, b, folded.gates);
 }
 

@@ -13,13 +13,16 @@ struct Dump {
   const Problem& p;
   const Tape& tape;
   const Results& to;
-  const Task& task;
   const Seat& seat;
 
-  QDELTA_DEVICE void expect(int /*head*/) const {}
+  // It keeps nothing between heads, and needs no help.
+  QDELTA_DEVICE static void open(const Tape&) {}
+  QDELTA_DEVICE static void serve(const Problem&, const Tape&, const Results&, int) {}
+  QDELTA_DEVICE void begin() const {}
   QDELTA_DEVICE void finish() const {}
 
-  QDELTA_DEVICE void take(int head, const Products& in) const {
+  QDELTA_DEVICE void take(const Task& task, const Products& in) const {
+    const int head = task.group;
     const int first_key = kSlabKeys * task.slab + kPanel * seat.side;
     const Index record = task.record(p, head);
 #pragma unroll

@@ -9,54 +9,46 @@
 //     dw_j = D_Cj (U Gᵀ)_j + Σ_i D_ij (dP_ij q̂_i + dM_ij x_i)
 #pragma once
 
-#include "qdelta/cuda/backward/ledger.cuh"
-#include "qdelta/cuda/backward/products.cuh"
+#include "qdelta/cuda/backward/clerk.cuh"
 
 namespace qdelta::detail::gpu {
-
-struct Folded {
-  MutableView q, k;  ///< with aligned rows
-  GateShares gates;
-  bool projects;  ///< whether one slab has all the keys, and L2 normalisation is undone here
-};
-
-inline constexpr int kFoldBytes = 12 * kPanelBytes + sizeof(Ledger);
 
 template <class T>
 class Fold {
  public:
   using Results = Folded;
-  static constexpr int kSharedBytes = kFoldBytes;
+  static constexpr int kSharedBytes = sizeof(Bench);
 
-  QDELTA_DEVICE Fold(const Problem& p, const Tape& tape, const Folded& results, const Task& task,
-                     const Seat& seat)
-      : p_(p), tape_(tape), results_(results), task_(task), seat_(seat) {
-    copy_rows_in<kProductThreads>(q(), p.q, place());
-    copy_rows_in<kProductThreads>(k(), p.k, place());
+  QDELTA_DEVICE static void open(const Tape& tape) {
+    if (threadIdx.x != 0) return;
+    Bench::behind(tape.ring).task_ready.init(Mover<kWarp>::kThreads);
+    Bench::behind(tape.ring).head_ready.init(Mover<kWarp>::kThreads);
+  }
+  QDELTA_DEVICE static void serve(const Problem& p, const Tape& tape, const Folded& results,
+                                  int helper) {
+    if (helper == 1) carry_vectors<T>(p, tape, results);
+    if (helper == 2) keep_ledger(p, tape, results.gates);
+  }
+
+  QDELTA_DEVICE Fold(const Problem& p, const Tape& tape, const Folded& results, const Seat& seat)
+      : p_(p), tape_(tape), results_(results), seat_(seat) {}
+
+  QDELTA_DEVICE void begin() {
+#pragma unroll
+    for (int b = 0; b < 4; ++b) d_q_[b] = d_k_[b] = {};
     park_d_q();
   }
 
-  /// The first warp alone, because it is the last to use the factors of the head before.
-  QDELTA_DEVICE void expect(int head) const {
-    if (!keeps_ledger()) return;
-    const auto* from =
-        reinterpret_cast<const uint4*>(tape_.replay.factors + task_.record(p_, head));
-    __syncwarp();
-    for (unsigned i = lane_id(); i < sizeof(Factors) / 16; i += kWarp) {
-      ptx::copy_async(reinterpret_cast<uint4*>(&ledger().factors) + i, from + i);
-    }
-  }
-
-  QDELTA_DEVICE void take(int head, const Products& products) {
-    ptx::wait_for_copies();
-    ptx::publish_to_copy_engine();
-    meet();
-    const Block d_lambda = add_state_terms(products);
+  QDELTA_DEVICE void take(const Task& task, const Products& products) {
+    head_turn_ ^= 1;
+    bench().task_ready.wait(task_turn_);
+    bench().head_ready.wait(head_turn_);
+    Bench::meet();  // all have read the last head's pairs
+    const Block d_lambda = add_state_terms(products, seat_.side < task.panels(tape_));
     weigh_pairs(products, d_lambda);
-    meet();
+    Bench::meet_clerk();
     add_pair_terms();
     park_d_q();
-    if (keeps_ledger()) ledger().close(results_.gates, task_.chunk, head, task_.slab);
   }
 
   QDELTA_DEVICE void finish() {
@@ -65,36 +57,25 @@ class Fold {
       along(q(), d_q_).put_row_sums(ledger().radial_q[seat_.side] + seat_.row);
       along(k(), d_k_).put_row_sums(ledger().radial_k[seat_.side] + seat_.row);
     }
-    meet();
-    store(q(), d_q_, ledger().radial_q, factors().q_norm);
-    store(k(), d_k_, ledger().radial_k, factors().k_norm);
-    meet();
-    copy_rows_out<kProductThreads>(q(), results_.q, place());
-    copy_rows_out<kProductThreads>(k(), results_.k, place());
+    Bench::meet();
+    store(Tile<T>{bench().pairs[0]}, q(), d_q_, ledger().radial_q, factors().q_norm);
+    store(Tile<T>{bench().pairs[2]}, k(), d_k_, ledger().radial_k, factors().k_norm);
+    Bench::hand_over();
+    task_turn_ ^= 1;
   }
 
  private:
   using Over = warpgroup::Over;
 
-  QDELTA_DEVICE static void meet() { ptx::wait_at(1, kProductThreads); }
-  [[nodiscard]] QDELTA_DEVICE bool keeps_ledger() const { return seat_.row + seat_.side == 0; }
-
-  [[nodiscard]] QDELTA_DEVICE Tile<T> tile(int panel) const {
-    return {shared_memory() + tape_.ring.end() + panel * kPanelBytes};
-  }
-  [[nodiscard]] QDELTA_DEVICE Tile<T> q() const { return tile(0); }
-  [[nodiscard]] QDELTA_DEVICE Tile<T> k() const { return tile(2); }
+  [[nodiscard]] QDELTA_DEVICE Bench& bench() const { return Bench::behind(tape_.ring); }
+  [[nodiscard]] QDELTA_DEVICE Tile<T> q() const { return {bench().q}; }
+  [[nodiscard]] QDELTA_DEVICE Tile<T> k() const { return {bench().k}; }
   /// The gradients of Q̂ K̂ᵀ and K̂ K̂ᵀ, times the norm factor of each row or column. With both
   /// factors, those of two zero vectors would overflow fp16.
   enum Pairs : int { qk_by_column, qk_by_row, kk_by_column, kk_by_row };
-  [[nodiscard]] QDELTA_DEVICE Tile<T> pairs(Pairs which) const { return tile(4 + which); }
-  [[nodiscard]] QDELTA_DEVICE Ledger& ledger() const {
-    return *reinterpret_cast<Ledger*>(tile(12).base);
-  }
-  [[nodiscard]] QDELTA_DEVICE const Factors& factors() const { return ledger().factors; }
-  [[nodiscard]] QDELTA_DEVICE Place place() const {
-    return {task_.chunk, task_.group, kSlabKeys * task_.slab, 2};
-  }
+  [[nodiscard]] QDELTA_DEVICE Tile<T> pairs(Pairs which) const { return {bench().pairs[which]}; }
+  [[nodiscard]] QDELTA_DEVICE Ledger& ledger() const { return bench().ledger; }
+  [[nodiscard]] QDELTA_DEVICE const Factors& factors() const { return bench().factors[head_turn_]; }
   [[nodiscard]] QDELTA_DEVICE Tile<T> own(Tile<T> vectors) const {
     return {vectors.base + seat_.side * kPanelBytes};
   }
@@ -102,9 +83,9 @@ class Fold {
   /// While the products are formed there are registers for only one of the two sums.
   template <class Move>
   QDELTA_DEVICE void for_each_parked(Move move) {
-    auto* parked = reinterpret_cast<float4*>(tile(8).base) + threadIdx.x;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) move(parked[i * kProductThreads], d_q_[i / 2].values + i % 2 * 4);
+    for (int i = 0; i < 8; ++i)
+      move(bench().parked[i][threadIdx.x], d_q_[i / 2].values + i % 2 * 4);
   }
   QDELTA_DEVICE void park_d_q() {
     for_each_parked([](float4& to, const float* d) { to = {d[0], d[1], d[2], d[3]}; });
@@ -132,7 +113,7 @@ class Fold {
   }
 
   /// The terms that pass through S or G. Returns a block whose row sums are their part of dλ.
-  QDELTA_DEVICE Block add_state_terms(const Products& in) {
+  QDELTA_DEVICE Block add_state_terms(const Products& in, bool has_keys) {
     const Factors& f = factors();
     const Block to_end =
         Block::of([&](int e) { return f.decay(kChunk - 1, seat_.row + Block::row(e)); });
@@ -161,8 +142,9 @@ class Fold {
         .put_row_sums(ledger().from_start[seat_.side] + seat_.row);
     add(d_q_, gamma * rows(f.lambda) * -1, in.v_s);
     add(d_k_, x_weight, in.v_s);
+    park_d_q();
     const float whole = warp_sum(in.g_s[0] + in.g_s[1]);
-    if (lane_id() == 0) ledger().whole[warp()] = seat_.side < task_.panels(tape_) ? whole : 0;
+    if (lane_id() == 0) ledger().whole[warp()] = has_keys ? whole : 0;
     return d_lambda;
   }
 
@@ -221,6 +203,7 @@ class Fold {
 
   /// dQ̂ += d(Q̂ K̂ᵀ) K̂ and dK̂ += d(Q̂ K̂ᵀ)ᵀ Q̂ + (d(K̂ K̂ᵀ) + d(K̂ K̂ᵀ)ᵀ) K̂
   QDELTA_DEVICE void add_pair_terms() {
+    fetch_d_q();
     warpgroup::pin(d_q_);
     warpgroup::pin(d_k_);
 #pragma unroll
@@ -240,8 +223,8 @@ class Fold {
     warpgroup::finish(d_q_, d_k_);
   }
 
-  /// In place of the vectors. For â = n a, da = n (dâ − n² a (a·dâ)).
-  QDELTA_DEVICE void store(Tile<T> vectors, const Block (&gradient)[4],
+  /// For â = n a, da = n (dâ − n² a (a·dâ)).
+  QDELTA_DEVICE void store(Tile<T> to, Tile<T> vectors, const Block (&gradient)[4],
                            const float (&radial)[2][kChunk], const float* norm) const {
 #pragma unroll
     for (int b = 0; b < 4; ++b) {
@@ -250,16 +233,16 @@ class Fold {
         block = block - (rows(radial[0]) + rows(radial[1])) * rows(norm) * rows(norm) *
                             own(vectors).load(seat_.row, 16 * b).widened();
       }
-      own(vectors).store(seat_.row, 16 * b, Fragment<T>(block * rows(norm)));
+      own(to).store(seat_.row, 16 * b, Fragment<T>(block * rows(norm)));
     }
   }
 
   const Problem& p_;
   const Tape& tape_;
   const Folded& results_;
-  const Task& task_;
   const Seat& seat_;
-  Block d_q_[4] = {}, d_k_[4] = {};  ///< dq̂ and dk̂, for this warp's tokens and keys
+  int task_turn_ = 0, head_turn_ = 1;
+  Block d_q_[4], d_k_[4];  ///< dq̂ and dk̂, for this warp's tokens and keys
 };
 
 }  // namespace qdelta::detail::gpu

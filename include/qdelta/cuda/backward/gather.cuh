@@ -8,6 +8,7 @@
 namespace qdelta::detail::gpu {
 
 inline constexpr int kGatherThreads = 256;
+inline constexpr int kLanesPerVector = 8;
 
 /// A token and head of a [B, T, H, …] tensor, from its number.
 struct Row {
@@ -46,10 +47,13 @@ struct GateShares {
     return shares;
   }
 
+  template <class... Indices>
+  [[nodiscard]] QDELTA_DEVICE Index offset(Indices... index) const {
+    return gates[0].offset(index...);
+  }
+
   template <class Real>
-  QDELTA_DEVICE void put(Index row, Index token, int head, int part,
-                         const Real (&values)[3]) const {
-    const Index at = gates[0].offset(row, token, head, part);
+  QDELTA_DEVICE void put(Index at, const Real (&values)[3]) const {
 #pragma unroll
     for (int i = 0; i < 3; ++i) static_cast<Real*>(gates[i].data)[at] = values[i];
   }
@@ -84,20 +88,21 @@ void launch_gather_gates(const Queue& queue, const BackwardProblem& b, const Gat
   launch(queue, gather_gates_kernel<Real>, grid, shares, wanted, p.head_map);
 }
 
-/// A warp for each vector. If `normalised` is there, this is its gradient, and still has the part
+/// If `normalised` is there, this is its gradient, and still has the part
 /// that normalising takes away: da −= a (a·da) / (Σa² + ε). `to` may be `shares` itself.
 template <class Real>
-__global__ void __launch_bounds__(kGatherThreads)
+__global__ void __launch_bounds__(kGatherThreads, sizeof(Real) == 4 ? 3 : 1)
     gather_kernel(View shares, MutableView to, View normalised, HeadMap map) {
   ptx::follow_previous_kernel();
-  const Index number = (Index{blockIdx.x} * kGatherThreads + threadIdx.x) / kWarp;
+  const Index number = (Index{blockIdx.x} * kGatherThreads + threadIdx.x) / kLanesPerVector;
   if (number >= to.shape[0] * to.shape[1] * to.shape[2]) return;
   const Row row(to.shape, number);
-  constexpr int kEach = 4;  // elements of a lane at a time
+  constexpr int kEach = 16;  // elements of a lane at a time
+  constexpr int kSpan = kEach * kLanesPerVector;
   const auto part = [&](const View& tensor, Index at, Index first) {
-    const Index left = ceil_div(to.shape[3] - first - lane_id(), kWarp);
-    return Strided{at + (first + lane_id()) * tensor.strides[3], kWarp * tensor.strides[3],
-                   static_cast<int>(min_of(left, kEach))};
+    const Index own = first + threadIdx.x % kLanesPerVector * kEach;
+    return Strided{at + own * tensor.strides[3], tensor.strides[3],
+                   static_cast<int>(min_of(to.shape[3] - own, kEach))};
   };
   Real sum[kEach], input[kEach];
   const auto load = [&](Index first) {
@@ -110,16 +115,17 @@ __global__ void __launch_bounds__(kGatherThreads)
     });
   };
   Real radial = 0;
-  const Index last = (to.shape[3] - 1) / (kEach * kWarp) * (kEach * kWarp);
+  const Index last = (to.shape[3] - 1) / kSpan * kSpan;
   if (normalised) {
     Real squares = 0;
-    for (Index first = 0; first <= last; first += kEach * kWarp) {
+    for (Index first = 0; first <= last; first += kSpan) {
       load(first);
       for (int i = 0; i < kEach; ++i) radial += input[i] * sum[i], squares += input[i] * input[i];
     }
-    radial = warp_sum(radial) / (warp_sum(squares) + Real(kL2Epsilon));
+    radial =
+        warp_sum<kLanesPerVector>(radial) / (warp_sum<kLanesPerVector>(squares) + Real(kL2Epsilon));
   }
-  for (Index first = last; first >= 0; first -= kEach * kWarp) {
+  for (Index first = last; first >= 0; first -= kSpan) {
     if (first < last || !normalised) load(first);
     for (int i = 0; i < kEach; ++i) sum[i] -= radial * input[i];
     part(to, row.in(to), first).store(to, sum);
@@ -132,7 +138,7 @@ void launch_gather(const Queue& queue, const Problem& p, const View& shares, con
                    const View& input = {}) {
   const View normalised = p.l2norm ? input : View{};
   if (to.size() == 0 || (shares.data == to.data && !normalised)) return;
-  const Index threads = to.shape[0] * to.shape[1] * to.shape[2] * kWarp;
+  const Index threads = to.shape[0] * to.shape[1] * to.shape[2] * kLanesPerVector;
   launch(queue, gather_kernel<Real>, {ceil_div(threads, kGatherThreads), kGatherThreads}, shares,
          to, normalised, p.head_map);
 }

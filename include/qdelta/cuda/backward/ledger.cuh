@@ -13,25 +13,25 @@ QDELTA_DEVICE void sum_spanning(const Block (&terms)[2], int row, int column, fl
   using Piece = Fragment<__nv_bfloat16>;
   const Piece pieces[2][2] = {{Piece(terms[0]), Piece::rest_of(terms[0])},
                               {Piece(terms[1]), Piece::rest_of(terms[1])}};
-#pragma unroll 1
+#pragma unroll
   for (int t = 0; t < kChunk; t += 16) {
     Block before{};  // t by i
 #pragma unroll
     for (int b = 0; b < 2; ++b) {
-      const Piece ones(Block::of([&](int e) {
-        return column + 16 * b + Block::column(e) < t + Block::row(e) ? 1.0F : 0.0F;
-      }));
+      if (t < column + 16 * b || t > row) continue;
+      const bool all = t > column + 16 * b;
+      const Piece ones(
+          Block::of([&](int e) { return all || Block::column(e) < Block::row(e) ? 1.0F : 0.0F; }));
       for (const Piece& piece : pieces[b]) multiply_add(before, ones, piece);
     }
     Block::of([&](int e) {
-      return row + Block::column(e) >= t + Block::row(e) ? before[e] : 0.0F;
+      return t < row || Block::column(e) >= Block::row(e) ? before[e] : 0.0F;
     }).put_row_sums(sums + t);
   }
 }
 
 /// In shared memory. The first index of each array is the warp or warpgroup that wrote it.
 struct Ledger {
-  Factors factors;
   float from_start[2][kChunk];  ///< terms with γ_i, which span all t ≤ i
   float to_end[2][kChunk];      ///< terms with D_Cj, which span all t > j; still without β_j
   float whole[8];               ///< Σ G ⊙ S, which γ_C makes span all
@@ -40,8 +40,9 @@ struct Ledger {
   float d_lambda[2][kChunk];
   float radial_q[2][kChunk], radial_k[2][kChunk];  ///< q·dq and k·dk
 
-  /// By one warp, with two tokens to a lane.
-  QDELTA_DEVICE void close(const GateShares& to, const Sequence& chunk, int head, int slab) const {
+  /// By one warp, with two tokens to a lane. The first token's shares are at offset `at`.
+  QDELTA_DEVICE void close(const Factors& factors, const GateShares& to, Index at,
+                           int tokens) const {
     const int first = 2 * lane_id();
     const float starts[] = {total(from_start, first), total(from_start, first + 1)};
     const float ends[] = {total(to_end, first), total(to_end, first + 1)};
@@ -54,10 +55,9 @@ struct Ledger {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int t = first + i;
-      if (t >= chunk.length()) continue;
-      to.put(chunk.row, chunk.begin + t, head, slab,
-             {outer + (i == 0 ? starts[0] : writes[0]) + total(spanning, t),
-              ends[i] + total(d_beta, t), total(d_lambda, t)});
+      if (t >= tokens) continue;
+      to.put(at + to.offset(0, t), {outer + (i == 0 ? starts[0] : writes[0]) + total(spanning, t),
+                                    ends[i] + total(d_beta, t), total(d_lambda, t)});
     }
   }
 

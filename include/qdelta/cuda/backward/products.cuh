@@ -8,7 +8,8 @@
 
 namespace qdelta::detail::gpu {
 
-/// Two warpgroups compute, each for one panel of keys, and a third feeds them.
+/// Two warpgroups compute, each for one panel of keys. Of a third, one warp feeds them, and the
+/// others may serve them.
 inline constexpr int kProductThreads = 2 * kWarpgroup;
 inline constexpr int kSlabKeys = 2 * kPanel;
 
@@ -26,9 +27,10 @@ struct Tape {
 
 /// One chunk, one group of heads and one slab of keys. A negative slot means that there is none.
 struct Task {
-  Sequence chunk;
-  int group, slab, number;
+  Sequence chunk{0, 0, 0, -1};
+  int group = 0, slab = 0, number = 0;
 
+  Task() = default;
   QDELTA_DEVICE Task(const Problem& p, const Tape& tape, unsigned task) {
     const ChunkJob job(p, tape.replay.chunks, tape.groups, task / tape.slabs);
     chunk = job.chunk;
@@ -49,6 +51,15 @@ struct Task {
     return min(tape.replay.key_panels - 2 * slab, 2);
   }
 };
+
+/// Those of this block.
+template <class Visit>
+QDELTA_DEVICE void for_each_task(const Problem& p, const Tape& tape, Visit visit) {
+  for (unsigned number = blockIdx.x; number < tape.tasks(); number += gridDim.x) {
+    const Task task(p, tape, number);
+    if (task.chunk.slot >= 0) visit(task);
+  }
+}
 
 inline constexpr int kColumnsBytes = 7 * kPanelBytes;
 
@@ -84,25 +95,27 @@ struct Products {
   QDELTA_DEVICE void add(const Columns<T>& in, const Seat& seat, int panel) {
     using warpgroup::Over;
     Block states{};
+    warpgroup::begin(out_s, v_s, u_g, out_u, v_u);
 #pragma unroll
     for (int column = 0; column < kPanel; column += 16) {
       Fragment<T> d_out = in.d_out().load(seat.row, column);
       Fragment<T> d_v = in.d_v().load(seat.row, column);
       Fragment<T> u = in.u().load(seat.row, column);
-      warpgroup::begin(d_out, d_v, u, out_s, v_s, u_g, out_u, v_u);
+      warpgroup::begin(d_out, d_v, u);
       warpgroup::multiply(out_s, d_out, in.s(panel), column);
       warpgroup::multiply(v_s, d_v, in.s(panel), column);
       warpgroup::multiply(u_g, u, in.g(panel), column);
       warpgroup::multiply<2, Over::columns>(out_u, d_out, in.u(), 32 * seat.side, column);
       warpgroup::multiply<2, Over::columns>(v_u, d_v, in.u(), 32 * seat.side, column);
       warpgroup::end();
-      warpgroup::finish(out_s, v_s, u_g, out_u, v_u);
+      warpgroup::finish<1>();
     }
 #pragma unroll
     for (int column = 0; column < kPanel; column += 16) {
       multiply_add(states, in.g(panel).load_transposed(column, seat.row),
                    in.s(panel).load_transposed(column, seat.row));
     }
+    warpgroup::finish(out_s, v_s, u_g, out_u, v_u);
     const bool odd = Block::row(0) % 2 != 0;
     if (!holds_diagonal()) return;
     g_s[0] += odd ? states[1] : states[0];
@@ -114,49 +127,42 @@ struct Products {
 
 template <class T>
 QDELTA_DEVICE void feed_columns(const Problem& p, const Tape& tape) {
-  using Feeder = Mover<kWarpgroup>;
-  if (threadIdx.x % kWarpgroup >= Feeder::kThreads) return;
+  if (lane_id() >= Mover<kWarp>::kThreads) return;
   Columns<T> stage{{tape.ring}};
-  for (unsigned number = blockIdx.x; number < tape.tasks(); number += gridDim.x) {
-    const Task task(p, tape, number);
-    if (task.chunk.slot < 0) continue;
+  for_each_task(p, tape, [&](const Task& task) {
     const int skipped = 2 * task.slab * kPanelBytes;
     const int bytes = task.panels(tape) * kPanelBytes;
     for (int member = 0; member < tape.members; ++member) {
       const int head = task.head(p, tape, member);
       const int record = task.record(p, head);
       for (int panel = 0; panel < tape.replay.value_panels; ++panel, stage.advance()) {
-        const Feeder mover{p, stage.full()};
+        const Mover<kWarp> mover{p, stage.full()};
         const Place place{task.chunk, head, kPanel * panel, 1};
         stage.done().wait(stage.parity ^ 1);  // passes at once on the first lap
-        mover.begin_loads(3 * kPanelBytes + 2 * bytes);
         mover.load(stage.d_out(), tape.d_out, place);
         mover.load(stage.d_v(), tape.d_v, place);
         mover.load(stage.u(), tape.u, place);
         mover.load(stage.s(0).base, tape.replay.checkpoint(record, panel) + skipped, bytes);
         mover.load(stage.g(0).base, tape.reverse.checkpoint(record, panel) + skipped, bytes);
-        mover.end_loads();
+        mover.announce(3 * kPanelBytes + 2 * bytes);
       }
     }
-  }
+  });
   ptx::wait_for_copies();
 }
 
-/// A `Use` lives for one task, and is handed the products of each of its heads.
+/// A `Use` is handed the products of each head of a task, and then finishes it.
 template <class T, class Use>
 QDELTA_DEVICE void use_products(const Problem& p, const Tape& tape,
                                 const typename Use::Results& results) {
   const Seat seat = Seat::own();
   Columns<T> stage{{tape.ring}};
-  for (unsigned number = blockIdx.x; number < tape.tasks(); number += gridDim.x) {
-    const Task task(p, tape, number);
-    if (task.chunk.slot < 0) continue;
-    Use use(p, tape, results, task, seat);
+  Use use{p, tape, results, seat};
+  for_each_task(p, tape, [&](const Task& task) {
     // A warpgroup without keys repeats the other's, so that its numbers are finite.
     const int panel = min(seat.side, task.panels(tape) - 1);
+    use.begin();
     for (int member = 0; member < tape.members; ++member) {
-      const int head = task.head(p, tape, member);
-      use.expect(head);
       Products products{};
 #pragma unroll 1
       for (int left = tape.replay.value_panels; left > 0; --left, stage.advance()) {
@@ -164,24 +170,27 @@ QDELTA_DEVICE void use_products(const Problem& p, const Tape& tape,
         products.add(stage, seat, panel);
         stage.done().arrive();
       }
-      use.take(head, products);
+      use.take(task, products);
     }
     use.finish();
-  }
+  });
 }
 
 template <class T, class Use>
 __global__ void __launch_bounds__(kProductThreads + kWarpgroup, 1)
     products_kernel(const __grid_constant__ Problem p, const __grid_constant__ Tape tape,
                     const __grid_constant__ typename Use::Results results) {
-  open_ring(tape.ring, Mover<kWarpgroup>::kThreads, kProductThreads);
+  Use::open(tape);
+  open_ring(tape.ring, Mover<kWarp>::kThreads, kProductThreads);
   ptx::follow_previous_kernel();
-  if (warp_uniform(threadIdx.x / kWarp) < kProductThreads / kWarp) {
-    ptx::resize_registers<240>();
+  const int helper = warp_uniform(threadIdx.x / kWarp) - kProductThreads / kWarp;
+  if (helper < 0) {
+    ptx::resize_registers<232>();
     use_products<T, Use>(p, tape, results);
   } else {
-    ptx::resize_registers<24>();
-    feed_columns<T>(p, tape);
+    ptx::resize_registers<40>();
+    if (helper == 0) feed_columns<T>(p, tape);
+    Use::serve(p, tape, results, helper);
   }
 }
 

@@ -52,6 +52,10 @@ struct Slate {
   /// [b][c]: the terms that band b has found to span all of band c
   Real spanning[kBands][kBands][kWarp];
   Real gates[kChunk][3];
+
+  /// In f64 they stay in device memory, so that the rest fits on every GPU.
+  static constexpr bool kHasPairs = sizeof(Real) == 4;
+  std::conditional_t<kHasPairs, typename StoredProducts<Real>::Pairs, std::byte> pairs;
 };
 
 template <class Real>
@@ -68,10 +72,12 @@ class Spreader {
         band_(warp_uniform(threadIdx.x / kWarp)) {}
 
   QDELTA_DEVICE void run() {
+    if constexpr (Slate<Real>::kHasPairs) request_pairs();
     load_factors();
     for (Index first = 0; first < p_.shape.key_dim; first += kWarp) {
       key_ = first + lane_id();
       load_keys();
+      ptx::wait_for_copies();
       __syncthreads();
       add_earlier_bands();
       add_later_bands();
@@ -81,7 +87,7 @@ class Spreader {
     }
     const int t = token(lane_id());
     if (lane_id() >= kBand || t >= chunk_.length()) return;
-    shares_.gates.put(chunk_.row, chunk_.begin + t, heads_.out, 0, s_.gates[t]);
+    shares_.gates.put(shares_.gates.offset(chunk_.row, chunk_.begin + t, heads_.out), s_.gates[t]);
   }
 
  private:
@@ -100,17 +106,30 @@ class Spreader {
   }
   [[nodiscard]] QDELTA_DEVICE Real eraser(int t) const { return -s_.x[t][lane_id()]; }
   [[nodiscard]] QDELTA_DEVICE TwoPairs pairs(int i, int j) const {
-    return in_.pairs[blockIdx.x].at[i][j / 2];
+    if constexpr (Slate<Real>::kHasPairs)
+      return s_.pairs.at[i][j / 2];
+    else
+      return in_.pairs[blockIdx.x].at[i][j / 2];
+  }
+
+  /// This band's rows, up to the end of its own block.
+  QDELTA_DEVICE void request_pairs() const {
+    for (int t = token(0); t < token(kBand) && 2 * lane_id() < token(kBand); ++t) {
+      ptx::copy_async(&s_.pairs.at[t][lane_id()], &in_.pairs[blockIdx.x].at[t][lane_id()]);
+    }
   }
 
   /// For one token, by the two lanes that share it.
   __device__ __noinline__ static Real norm_factor(const View& tensor, Index row, Index t,
                                                   int head) {
+    constexpr int kBatch = 32;
     Real squares = 0;
-#pragma unroll 8
-    for (Index key = lane_id() / kBand; key < tensor.shape[3]; key += 2) {
-      const Real value = tensor.get<Real>(row, t, head, key);
-      squares += value * value;
+    for (Index key = lane_id() / kBand * kBatch; key < tensor.shape[3]; key += 2 * kBatch) {
+      Real values[kBatch];
+      Strided{tensor.offset(row, t, head, key), tensor.strides[3],
+              static_cast<int>(min_of(tensor.shape[3] - key, kBatch))}
+          .load(tensor, values);
+      for (const Real value : values) squares += value * value;
     }
     return 1 / sqrt(squares + __shfl_xor_sync(kAllLanes, squares, kBand) + Real(kL2Epsilon));
   }
@@ -194,8 +213,8 @@ class Spreader {
 #pragma unroll
         for (int i = 0; i < kBand; ++i) {
           const TwoPairs two = pairs(token(i), j);
-          d_q_[i] += two.out_u[0] * writes[0] + two.out_u[1] * writes[1];
-          d_x_[i] += two.v_u[0] * writes[0] + two.v_u[1] * writes[1];
+          d_q_[i] = d_q_[i] + two.out_u[0] * writes[0] + two.out_u[1] * writes[1];
+          d_x_[i] = d_x_[i] + two.v_u[0] * writes[0] + two.v_u[1] * writes[1];
         }
       }
     }
@@ -222,7 +241,7 @@ class Spreader {
 #pragma unroll
       for (int j = 0; j < kBand; ++j) {
         const TwoPairs two = pairs(i, token(j & ~1));
-        d_w_[j] += two.out_u[j % 2] * q + two.v_u[j % 2] * x;
+        d_w_[j] = d_w_[j] + two.out_u[j % 2] * q + two.v_u[j % 2] * x;
       }
     }
   }

@@ -33,12 +33,12 @@ void launch_sweeps(const Queue& queue, Sweeps sweeps) {
     for (SweepCall* call : {&sweeps.replay, &sweeps.reverse}) {
       call->pass = plan_pass(queue, call->p, call->plan, maps);
     }
-    launch(queue, kKernels[plan.key_panels - 1], sweeps.replay.grid(2), sweeps);
+    launch(queue, kKernels[plan.key_panels - 1], sweeps.replay.grid(), sweeps);
   };
   if (plan.maps) {
     launch_pass(true);
-    launch_compose(queue, sweeps.replay.p, sweeps.replay.plan);
-    launch_compose(queue, sweeps.reverse.p, sweeps.reverse.plan);
+    const auto chain = [](const SweepCall& call) { return Chain{call.p.initial, call.plan.maps}; };
+    launch_compose(queue, sweeps.replay.p, plan, {{chain(sweeps.replay), chain(sweeps.reverse)}});
   }
   launch_pass(false);
 }
