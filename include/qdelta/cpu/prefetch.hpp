@@ -104,14 +104,17 @@ class Prefetcher {
 /// Fetches a contiguous state as four streams, which memory serves faster than one.
 class StateFetcher {
  public:
+  /// With no bytes, it stays at `first`.
   QDELTA_INLINE StateFetcher(Address first, Index bytes)
-      : first_(first), part_(round_up(ceil_div(bytes, kStreams), Arena::kLine)) {}
+      : first_(first),
+        part_(round_up(ceil_div(bytes, kStreams), Arena::kLine)),
+        end_(max_of(kStreams * part_, 1)) {}
 
   template <Index kBytes>
   QDELTA_INLINE void step() {
     fetch<kBytes>(first_ + offset_);
     offset_ += part_;
-    if (offset_ >= kStreams * part_) offset_ += kBytes - kStreams * part_;
+    if (offset_ >= end_) offset_ += kBytes - end_;
   }
 
  private:
@@ -119,6 +122,7 @@ class StateFetcher {
 
   Address first_;
   Index part_;
+  Index end_;
   Index offset_ = 0;
 };
 

@@ -89,9 +89,8 @@ class RecurrentKernel {
 
     for (Index done = 1; done <= sequence.length(); ++done) {
       const Tokens token{sequence.row, sequence.begin + done - 1, 1};
-      const bool look_ahead = done == sequence.length() && next != 0;
       read_token(token, head);
-      advance(from, state, look_ahead ? next : address_of(state.data));
+      advance(from, state, done == sequence.length() ? next : 0);
       from = {state.data, state.stride};
       write_outputs(token, head, state);
       if (problem_.snapshots && done % problem_.snapshot_every == 0) {
@@ -106,8 +105,12 @@ class RecurrentKernel {
     Pack<S>::write(state, placement_ == Placement::value_major ? to.transposed() : to);
   }
 
+  /// `next` is a state to fetch meanwhile, or 0.
   void advance(Rows<const Real> from, Rows<Real> to, Address next) const {
-    Step<S> step(token_, problem_.shape.key_dim, width_, next);
+    const Index keys = problem_.shape.key_dim;
+    Step<S> step(token_, keys, width_,
+                 next != 0 ? StateFetcher(next, keys * width_ * Index{sizeof(Real)})
+                           : StateFetcher(address_of(token_.k), 0));
     if (placement_ == Placement::value_major) return step.value_major(from, to);
     step.key_major(from, to);
   }

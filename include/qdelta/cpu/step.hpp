@@ -30,12 +30,8 @@ class Step {
   static constexpr int kLanes = S::kLanes;
 
  public:
-  /// `next` is the address of as many contiguous bytes as this state has.
-  QDELTA_INLINE Step(const Token<Real>& token, Index keys, Index columns, Address next)
-      : token_(token),
-        keys_(keys),
-        columns_(columns),
-        next_(next, keys * columns * Index{sizeof(Real)}) {}
+  QDELTA_INLINE Step(const Token<Real>& token, Index keys, Index columns, StateFetcher next)
+      : token_(token), keys_(keys), columns_(columns), next_(next) {}
 
   /// For a state stored as K rows. `from` and `to` may be the same.
   QDELTA_INLINE void key_major(Rows<const Real> from, Rows<Real> to) {
