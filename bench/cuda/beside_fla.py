@@ -1,4 +1,4 @@
-"""Times qdelta's CUDA kernels beside flash-linear-attention's, and prints Markdown tables.
+"""Times qdelta's CUDA kernels beside those of FLA and FlashQLA, and prints Markdown tables.
 
 python bench/cuda/beside_fla.py build/lib/libqdelta_bench_cuda.so [TABLE...]
 """
@@ -15,7 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from contenders import Qdelta, copy_bandwidth, fla, fla_train, peak_bytes, seconds
+from contenders import FLA, FLASHQLA, Peer, Qdelta, copy_bandwidth, peak_bytes, seconds
 from workloads import (
     DECODE,
     PER_KEY,
@@ -29,6 +29,7 @@ from workloads import (
 )
 
 AGREEMENT = 1e-2
+PACKAGES = ("fla-core", "flash-qla", "tilelang", "triton", "torch")
 Rows = Iterator[list[str]]
 
 
@@ -48,22 +49,34 @@ def hard_inputs(per_key: bool) -> Iterator[tuple[str, Inputs]]:
 class Comparison:
     ours: Qdelta
     bandwidth: float
+    peer: Peer = FLA
+
+    def both(self) -> tuple[Peer, Qdelta]:
+        return self.peer, self.ours
 
     def race(self, x: Inputs, calls: int = 4) -> tuple[float, float, float, str]:
-        """Seconds for the memory floor, FLA and us, and how far apart the results are."""
-        apart = max(map(distance, self.ours(x), fla(x)))
+        """Seconds for the memory floor, the peer and us, and how far apart the results are."""
+        apart = max(map(distance, self.ours.forward(x), self.peer.forward(x)))
         if not apart < AGREEMENT:
             raise SystemExit(f"the results for q of {list(x.q.shape)} differ by {apart:.1e}")
-        theirs, mine = (seconds(partial(kernel, x), calls) for kernel in (fla, self.ours))
+        theirs, mine = (seconds(partial(who.forward, x), calls) for who in self.both())
         return x.least_bytes() / self.bandwidth, theirs, mine, f"{apart:.1e}"
 
     def chunked(self, shapes: list[Shape], per_key: bool) -> Rows:
-        yield ["B, T, Hk/Hv, K×V", "Floor, ms", "FLA", "qdelta", "Q-Delta", "Speed-up", "Apart"]
+        yield [
+            "B, T, Hk/Hv, K×V",
+            "Floor, ms",
+            self.peer.name,
+            "qdelta",
+            "Q-Delta",
+            "Speed-up",
+            "Apart",
+        ]
         ratios = []
         for shape in shapes:
             x = draw(shape, per_key=per_key)
             floor, theirs, mine, apart = self.race(x)
-            mixed = seconds(partial(self.ours, replace(x, lam=torch.rand_like(x.beta))))
+            mixed = seconds(partial(self.ours.forward, replace(x, lam=torch.rand_like(x.beta))))
             ratios.append(theirs / mine)
             times = (f"{1e3 * time:.3f}" for time in (floor, theirs, mine, mixed))
             yield [str(shape), *times, f"{ratios[-1]:.2f}", apart]
@@ -71,13 +84,21 @@ class Comparison:
 
     def training(self, shapes: list[Shape], per_key: bool = False, l2norm: bool = False) -> Rows:
         """Forward plus backward. Memory counts results, gradients and our workspace."""
-        memory = "FLA, MiB", "qdelta, MiB"
-        yield ["B, T, Hk/Hv, K×V", "FLA, ms", "qdelta", "Q-Delta", "Speed-up", *memory, "Apart"]
+        memory = f"{self.peer.name}, MiB", "qdelta, MiB"
+        yield [
+            "B, T, Hk/Hv, K×V",
+            f"{self.peer.name}, ms",
+            "qdelta",
+            "Q-Delta",
+            "Speed-up",
+            *memory,
+            "Apart",
+        ]
         ratios = []
         for shape in shapes:
             x = replace(draw(shape, per_key=per_key), l2norm=l2norm)
             d_out = torch.randn_like(x.v)
-            steps = partial(fla_train, x, d_out), partial(self.ours.train, x, d_out)
+            steps = [partial(who.train, x, d_out) for who in self.both()]
             apart = max(map(distance, steps[1](), steps[0]()))
             if not apart < 2 * AGREEMENT:
                 raise SystemExit(f"the gradients for {shape} differ by {apart:.1e}")
@@ -96,9 +117,7 @@ class Comparison:
         for name, x in hard_inputs(per_key):
             d_out = torch.randn_like(x.v)
             want = exact_gradients(x, d_out)
-            errors = (
-                map(distance, train(x, d_out), want) for train in (fla_train, self.ours.train)
-            )
+            errors = (map(distance, who.train(x, d_out), want) for who in self.both())
             yield [name, *(f"{a:.1e}, {b:.1e}" for a, b in list(zip(*errors, strict=True))[1:])]
 
     def decode(self) -> Rows:
@@ -116,7 +135,7 @@ class Comparison:
         for decay in ("per head", "per key"):
             for name, x in hard_inputs(decay == "per key"):
                 want = exact(x)
-                errors = (f"{distance(kernel(x)[0], want):.1e}" for kernel in (fla, self.ours))
+                errors = (f"{distance(who.forward(x)[0], want):.1e}" for who in self.both())
                 yield [name, decay, *errors]
 
 
@@ -135,6 +154,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("torch finds no GPU")
     comparison = Comparison(Qdelta(arguments.library), copy_bandwidth())
+    flashqla = replace(comparison, peer=FLASHQLA)
+    square = [shape for shape in PREFILL if shape.key_dim == shape.value_dim]  # all that it takes
     tables = {
         "prefill": comparison.chunked(PREFILL, per_key=False),
         "per-key": comparison.chunked(PER_KEY, per_key=True),
@@ -145,12 +166,14 @@ def main() -> None:
         "training-per-key": comparison.training(PER_KEY, per_key=True),
         "gradients": comparison.gradient_accuracy(per_key=False),
         "gradients-per-key": comparison.gradient_accuracy(per_key=True),
+        "flashqla": flashqla.chunked(square, per_key=False),
+        "flashqla-training": flashqla.training(square),
     }
     if unknown := set(arguments.tables) - set(tables):
         parser.error(f"no table {', '.join(sorted(unknown))}; there are {', '.join(tables)}")
     print(
         f"{torch.cuda.get_device_name()}, copying {comparison.bandwidth / 1e12:.2f} TB/s; "
-        + ", ".join(f"{name} {version(name)}" for name in ("fla-core", "triton", "torch"))
+        + ", ".join(f"{name} {version(name)}" for name in PACKAGES)
     )
     with torch.no_grad():
         for title in arguments.tables or tables:

@@ -1,10 +1,11 @@
-"""qdelta and flash-linear-attention behind one interface, and a clock for both."""
+"""qdelta and its peers behind one interface, and a clock for both."""
 
 from __future__ import annotations
 
 import ctypes
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -52,7 +53,7 @@ class Qdelta:
         self._library.bench_run.restype = ctypes.c_char_p
         self._library.bench_free_workspaces.restype = ctypes.c_size_t
 
-    def __call__(self, x: Inputs) -> Results:
+    def forward(self, x: Inputs) -> Results:
         out = torch.empty_like(x.v)
         final = torch.empty(x.state_shape(), device="cuda")
         self._run(x, final, out)
@@ -60,7 +61,7 @@ class Qdelta:
 
     def train(self, x: Inputs, d_out: torch.Tensor) -> Gradients:
         """The output, and then the gradients of `x.leaves()`."""
-        out, _ = self(x)
+        out, _ = self.forward(x)
         gradients = tuple(map(torch.empty_like, x.leaves()))
         self._run(x, None, None, d_out, *gradients)
         return out, *gradients
@@ -77,7 +78,7 @@ class Qdelta:
             raise RuntimeError(error.decode())
 
 
-def fla(x: Inputs) -> Results:
+def _fla(x: Inputs) -> Results:
     from fla.ops import chunk_gated_delta_rule, chunk_kda, fused_recurrent_gated_delta_rule
 
     chunked = chunk_kda if x.g.dim() == 4 else chunk_gated_delta_rule
@@ -96,8 +97,26 @@ def fla(x: Inputs) -> Results:
     return out, final
 
 
-def fla_train(x: Inputs, d_out: torch.Tensor) -> Gradients:
-    return with_gradients(lambda leaves: fla(leaves)[0], x, d_out)
+def _flashqla(x: Inputs) -> Results:
+    from flash_qla import chunk_gated_delta_rule
+
+    out, final = chunk_gated_delta_rule(
+        x.q, x.k, x.v, x.g, x.beta, output_final_state=True, use_qk_l2norm_in_kernel=x.l2norm
+    )
+    return out, final
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    forward: Callable[[Inputs], Results]
+
+    def train(self, x: Inputs, d_out: torch.Tensor) -> Gradients:
+        return with_gradients(lambda leaves: self.forward(leaves)[0], x, d_out)
+
+
+FLA = Peer("FLA", _fla)
+FLASHQLA = Peer("FlashQLA", _flashqla)
 
 
 def peak_bytes(work: Callable[[], object]) -> int:
