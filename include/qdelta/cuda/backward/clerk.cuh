@@ -21,7 +21,7 @@ struct Bench {
   Factors factors[2];  ///< used in turn
   Ledger ledger;
   ptx::Barrier task_ready;  ///< q and k have arrived, and the last task's results have left
-  ptx::Barrier head_ready;  ///< the factors have arrived, and the last head's ledger is closed
+  ptx::Barrier head_ready;  ///< its factors have arrived
 
   QDELTA_DEVICE static Bench& behind(const Ring& ring) {
     return *reinterpret_cast<Bench*>(shared_memory() + ring.end());
@@ -31,6 +31,9 @@ struct Bench {
   QDELTA_DEVICE static void meet() { ptx::wait_at(1, kProductThreads); }
   /// The same with the clerk, once a head's ledger is written.
   QDELTA_DEVICE static void meet_clerk() { ptx::wait_at(2, kProductThreads + kWarp); }
+  /// The ledger is closed, and may be written again. Only the warps that compute wait.
+  QDELTA_DEVICE static void release_ledger() { ptx::arrive_at(4, kProductThreads + kWarp); }
+  QDELTA_DEVICE static void acquire_ledger() { ptx::wait_at(4, kProductThreads + kWarp); }
   /// dq and dk are there. Only the porter waits.
   QDELTA_DEVICE static void hand_over() { ptx::arrive_at(3, kProductThreads + kWarp); }
   QDELTA_DEVICE static void take_over() { ptx::wait_at(3, kProductThreads + kWarp); }
@@ -85,12 +88,12 @@ QDELTA_DEVICE void keep_ledger(const Problem& p, const Tape& tape, const GateSha
       if (moves) {
         mover.load(&bench.factors[turn], tape.replay.factors + task.record(p, head),
                    sizeof(Factors));
+        mover.announce(sizeof(Factors));
       }
       close();
-      if (moves) mover.announce(sizeof(Factors));
+      Bench::release_ledger();
       open_at = gates.offset(task.chunk.row, task.chunk.begin, head, task.slab);
       open_tokens = static_cast<int>(task.chunk.length());
-      __syncwarp();
       Bench::meet_clerk();
     }
   });

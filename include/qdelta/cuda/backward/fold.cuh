@@ -43,7 +43,7 @@ class Fold {
     head_turn_ ^= 1;
     bench().task_ready.wait(task_turn_);
     bench().head_ready.wait(head_turn_);
-    Bench::meet();  // all have read the last head's pairs
+    Bench::acquire_ledger();  // and all have read the last head's pairs
     const Block d_lambda = add_state_terms(products, seat_.side < task.panels(tape_));
     weigh_pairs(products, d_lambda);
     Bench::meet_clerk();
