@@ -10,7 +10,8 @@ qdelta_add_test(cuda_properties SOURCES backends.cpp
   LIBRARIES qdelta_properties qdelta_gradient_properties qdelta_cuda)
 qdelta_add_test(cuda SOURCES backends.cpp tensor_cores.cpp tensor_core_gradients.cpp device_calls.cpp
   LIBRARIES qdelta_cases qdelta_cuda CUDA::cudart_static)
-qdelta_add_test(cuda_errors SOURCES errors.cpp LIBRARIES qdelta_cuda CUDA::cudart_static)
+qdelta_add_test(cuda_errors SOURCES errors.cpp surface.cu
+  LIBRARIES qdelta_cuda CUDA::cudart_static)
 if(TARGET qdelta::c)
   qdelta_add_test(cuda_c SOURCES backends.cpp c_library.cpp
     LIBRARIES qdelta::c qdelta_cases qdelta_cuda CUDA::cudart_static)

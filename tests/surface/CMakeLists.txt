@@ -1,5 +1,5 @@
-# The public C++ interface. The C one is pinned in tests/c, the program's in tests/cli/surface.cpp,
-# and Python's in python/tests/surface.txt.
+# The public C++ interface. CUDA's is pinned in tests/cuda/surface.cu, the C one in tests/c, the
+# program's in tests/cli/surface.cpp, and Python's in python/tests/surface.txt.
 qdelta_add_test(surface SOURCES analysis.cpp checker.cpp core.cpp)
 target_compile_options(test_surface PRIVATE -O0)
 # As one unit, so that Eigen is read once.
