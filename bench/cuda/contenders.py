@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ from pathlib import Path
 
 import torch
 from workloads import Inputs, with_gradients
+
+# FLA would otherwise hand its calls to FlashQLA, which is timed under its own name.
+os.environ["FLA_FLASH_QLA"] = "0"
 
 Results = tuple[torch.Tensor, torch.Tensor]
 Gradients = tuple[torch.Tensor, ...]
