@@ -21,7 +21,8 @@ struct Bench {
   Factors factors[2];  ///< used in turn
   Ledger ledger;
   ptx::Barrier task_ready;  ///< q and k have arrived, and the last task's results have left
-  ptx::Barrier head_ready;  ///< its factors have arrived
+  ptx::Barrier head_ready;  ///< its factors have arrived, and the last head's ledger is closed
+  ptx::Barrier ledger_written;
 
   QDELTA_DEVICE static Bench& behind(const Ring& ring) {
     return *reinterpret_cast<Bench*>(shared_memory() + ring.end());
@@ -29,14 +30,9 @@ struct Bench {
 
   /// For the warps that compute.
   QDELTA_DEVICE static void meet() { ptx::wait_at(1, kProductThreads); }
-  /// The same with the clerk, once a head's ledger is written.
-  QDELTA_DEVICE static void meet_clerk() { ptx::wait_at(2, kProductThreads + kWarp); }
-  /// The ledger is closed, and may be written again. Only the warps that compute wait.
-  QDELTA_DEVICE static void release_ledger() { ptx::arrive_at(4, kProductThreads + kWarp); }
-  QDELTA_DEVICE static void acquire_ledger() { ptx::wait_at(4, kProductThreads + kWarp); }
   /// dq and dk are there. Only the porter waits.
-  QDELTA_DEVICE static void hand_over() { ptx::arrive_at(3, kProductThreads + kWarp); }
-  QDELTA_DEVICE static void take_over() { ptx::wait_at(3, kProductThreads + kWarp); }
+  QDELTA_DEVICE static void hand_over() { ptx::arrive_at(2, kProductThreads + kWarp); }
+  QDELTA_DEVICE static void take_over() { ptx::wait_at(2, kProductThreads + kWarp); }
 };
 
 /// The porter brings q and k, and takes dq and dk.
@@ -91,10 +87,10 @@ QDELTA_DEVICE void keep_ledger(const Problem& p, const Tape& tape, const GateSha
         mover.announce(sizeof(Factors));
       }
       close();
-      Bench::release_ledger();
+      bench.head_ready.arrive();
       open_at = gates.offset(task.chunk.row, task.chunk.begin, head, task.slab);
       open_tokens = static_cast<int>(task.chunk.length());
-      Bench::meet_clerk();
+      bench.ledger_written.wait(turn);
     }
   });
   close();

@@ -21,8 +21,10 @@ class Fold {
 
   QDELTA_DEVICE static void open(const Tape& tape) {
     if (threadIdx.x != 0) return;
-    Bench::behind(tape.ring).task_ready.init(Mover<kWarp>::kThreads);
-    Bench::behind(tape.ring).head_ready.init(Mover<kWarp>::kThreads);
+    Bench& bench = Bench::behind(tape.ring);
+    bench.task_ready.init(Mover<kWarp>::kThreads);
+    bench.head_ready.init(Mover<kWarp>::kThreads + kWarp);
+    bench.ledger_written.init(kProductThreads);
   }
   QDELTA_DEVICE static void serve(const Problem& p, const Tape& tape, const Folded& results,
                                   int helper) {
@@ -43,10 +45,11 @@ class Fold {
     head_turn_ ^= 1;
     bench().task_ready.wait(task_turn_);
     bench().head_ready.wait(head_turn_);
-    Bench::acquire_ledger();  // and all have read the last head's pairs
+    Bench::meet();  // all have read the last head's pairs
     const Block d_lambda = add_state_terms(products, seat_.side < task.panels(tape_));
     weigh_pairs(products, d_lambda);
-    Bench::meet_clerk();
+    bench().ledger_written.arrive();
+    Bench::meet();
     add_pair_terms();
     park_d_q();
   }
