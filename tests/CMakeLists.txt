@@ -4,8 +4,9 @@ set(catch_version $<IF:$<STREQUAL:$<TARGET_PROPERTY:Catch2::Catch2,TYPE>,INTERFA
 add_library(qdelta_test_support STATIC support/main.cpp)
 target_include_directories(qdelta_test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(qdelta_test_support PUBLIC Catch2::Catch2)
+string(COMPARE NOTEQUAL "${QDELTA_SANITIZE}" "" sanitized)
 target_compile_definitions(qdelta_test_support PUBLIC QDELTA_CATCH_VERSION=${catch_version}
-  QDELTA_SANITIZED=$<BOOL:${QDELTA_SANITIZE}>)
+  QDELTA_SANITIZED=${sanitized})
 # Catch2 2 is compiled here, and optimising it would take longer than all the tests run.
 target_compile_options(qdelta_test_support PRIVATE -O0 -g0)
 qdelta_set_warnings(qdelta_test_support)
