@@ -65,8 +65,11 @@ class Plan {
     const Index group = shape_.value_heads / shape_.key_heads;
     const Index element = problem.options.precision == Precision::f64 ? 8 : 4;
     const Index grains = ceil_div(shape_.value_dim, kColumnGrain);
+    // With time innermost heads share no pages, and many together would overflow the TLB.
+    const bool time_innermost = problem.v.strides[1] < problem.v.strides[3];
+    const Index most = time_innermost ? min_of(group, kMostHeadsTogether) : kMostHeadsTogether;
     double best = HUGE_VAL;
-    for (Index heads = kMostHeadsTogether; heads >= 1; --heads) {
+    for (Index heads = most; heads >= 1; --heads) {
       if (shape_.value_heads % heads != 0 || (group % heads != 0 && heads % group != 0)) continue;
       const Index shared_work = ceil_div(heads, group) * kSharedWorkInColumns;
       for (Index slices = 1; slices <= min_of(grains, threads); ++slices) {
