@@ -28,4 +28,12 @@ inline Case with_slow_forgetting(const Recipe& recipe) {
   return c;
 }
 
+/// Tails of many lengths, packed beside empty sequences.
+inline Recipe tails_recipe(Decay decay) {
+  Recipe recipe{.lengths = {0, 63, 0, 127, 1, 64, 65, 15, 16, 0}, .key_dim = 64, .value_dim = 64};
+  recipe.decay = decay;
+  for (Index length = 17; length < 63; length += 3) recipe.lengths.push_back(length);
+  return recipe;
+}
+
 }  // namespace qdelta::test

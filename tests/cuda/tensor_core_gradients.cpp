@@ -42,10 +42,7 @@ TEST_CASE("gradients of more chunks than there are multiprocessors", "[races][ba
 }
 
 TEST_CASE("gradients of tails of every length, beside empty sequences", "[races][backward]") {
-  Recipe recipe{.lengths = {0, 63, 0, 127, 1, 64, 65, 15, 16, 0}, .key_dim = 64, .value_dim = 64};
-  recipe.decay = GENERATE(Decay::per_head, Decay::per_key);
-  for (Index length = 17; length < 63; length += 3) recipe.lengths.push_back(length);
-  check_gradients(recipe);
+  check_gradients(tails_recipe(GENERATE(Decay::per_head, Decay::per_key)));
 }
 
 TEST_CASE("the gradient of the state goes back through segments", "[backward]") {

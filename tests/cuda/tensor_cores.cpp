@@ -46,10 +46,7 @@ TEST_CASE("a wave of blocks with two warpgroups, and then one of blocks with one
 }
 
 TEST_CASE("tails of every length, packed beside empty sequences", "[races]") {
-  Recipe recipe{.lengths = {0, 63, 0, 127, 1, 64, 65, 15, 16, 0}, .key_dim = 64, .value_dim = 64};
-  recipe.decay = GENERATE(Decay::per_head, Decay::per_key);
-  for (Index length = 17; length < 63; length += 3) recipe.lengths.push_back(length);
-  check_recipe(recipe);
+  check_recipe(tails_recipe(GENERATE(Decay::per_head, Decay::per_key)));
 }
 
 TEST_CASE("a long sequence is cut into segments, whose maps compose", "[races]") {
