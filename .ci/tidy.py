@@ -27,6 +27,13 @@ class Group(NamedTuple):
     flags: tuple[str, ...]
 
 
+def files_of(source: Path) -> list[Path]:
+    """The source itself, or the files that a unit of CMake's unity build joins."""
+    if source.parent.name != "Unity":
+        return [source]
+    return [Path(name) for name in re.findall('#include "(.*)"', source.read_text())]
+
+
 def group_sources(build: Path) -> dict[Group, list[Path]]:
     groups: dict[Group, list[Path]] = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
@@ -38,7 +45,8 @@ def group_sources(build: Path) -> dict[Group, list[Path]]:
         if source.suffix == ".cu" or not is_ours or folder.startswith("_deps"):
             continue
         flags = [w for w in words[1 : words.index("-o")] if not re.match("-O|-g|-f.*sanitize", w)]
-        groups[Group(folder, ".c" if source.suffix == ".c" else ".cpp", tuple(flags))] += [source]
+        group = groups[Group(folder, ".c" if source.suffix == ".c" else ".cpp", tuple(flags))]
+        group += [file for file in files_of(source) if file not in group]  # targets may share one
     return groups
 
 
