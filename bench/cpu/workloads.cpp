@@ -64,7 +64,7 @@ void add_cliffs(std::vector<Workload>& all) {
   per_key.kind = InputKind::strong_decay;
   per_key.decay = Decay::per_key;
   add(all, "values/denormal", prompt).denormal = true;
-  for (const Index batch : {2, 8, 32}) add(all, "busy/gdn", usual(batch, 1)).busy_core = true;
+  for (const Index batch : {1, 8, 32}) add(all, "busy/gdn", usual(batch, 1)).busy_core = true;
   for (const Index tokens : {1 << 14, 1 << 17, 1 << 20}) {
     add(all, "long/gdn", {1, tokens, 1, 1, 32, 32});
   }

@@ -23,7 +23,7 @@ inline constexpr Index kColumnGrain = 32;
 /// Packing q and k and their Gram matrices cost as much as this many columns of a state.
 inline constexpr Index kSharedWorkInColumns = 16;
 /// State elements times tokens that make another thread worth waking.
-inline constexpr double kWorkPerThread = 4e5;
+inline constexpr double kWorkPerThread = 2.5e5;
 /// When threads have lost time waiting for cores, the caller works alone for this multiple of it.
 inline constexpr Index kAlonePerTimeLost = 16;
 inline constexpr Index kMostMillisecondsAlone = 200;
