@@ -49,6 +49,27 @@ TEST_CASE("the number of threads changes no bit") {
       0.25);
 }
 
+// On AVX-512 the slices of a head take wide tiles or narrow ones, as their columns allow.
+TEST_CASE("the width of a head's slices changes no bit") {
+  for (const Index value_dim : {100, 128, 160, 192}) {
+    for (const Index query_heads : {1, 2}) {
+      const Case c = generate({.tokens = 301,
+                               .query_heads = query_heads,
+                               .key_heads = 1,
+                               .value_heads = 1,
+                               .key_dim = 70,
+                               .value_dim = value_dim});
+      const Results whole = evaluate(runtime::cpu({.threads = 1}), c, DType::f32);
+      for (const int threads : {2, 3, 4}) {
+        const Results sliced = evaluate(runtime::cpu({.threads = threads}), c, DType::f32);
+        CAPTURE(value_dim, query_heads, threads);
+        CHECK(same_bits(whole.out, sliced.out));
+        CHECK(same_bits(whole.final_state, sliced.final_state));
+      }
+    }
+  }
+}
+
 TEST_CASE("the rest of the batch changes no bit") {
   for_each_trial([](Trial& trial) {
     trial.pack_sequences();

@@ -6,10 +6,11 @@
 namespace qdelta::detail::cpu {
 
 /// Takes a task's heads through each chunk together, so that they share its pages, q and k.
-template <class S>
+template <class S, int kVectors>
 class ChunkedKernel {
   using Real = typename S::Real;
-  static constexpr Index kPanel = kTileWidth<S>;
+  using State = PanelState<S, kVectors>;
+  static constexpr Index kPanel = Panel<S, kVectors>::kWidth;
 
  public:
   ChunkedKernel(const Problem& problem, const Task& task, Arena& arena)
@@ -22,9 +23,7 @@ class ChunkedKernel {
         z_(arena.take_rows<Real>(chunk_size(problem), width_)),
         out_(arena.take_rows<Real>(chunk_size(problem), width_)),
         spare_{arena.take<Real>(chunk_size(problem) * kPanel)},
-        states_(
-            arena.take<Real>(task.heads * PanelState<S>::elements(problem.shape.key_dim, width_))) {
-  }
+        states_(arena.take<Real>(task.heads * State::elements(problem.shape.key_dim, width_))) {}
 
   void run(const Sequence& sequence) {
     packing_.clear();
@@ -54,9 +53,9 @@ class ChunkedKernel {
     return value_head_at(problem_, task_.first_place + member);
   }
 
-  [[nodiscard]] PanelState<S> state(Index member) const {
+  [[nodiscard]] State state(Index member) const {
     const Index keys = problem_.shape.key_dim;
-    return {states_ + member * PanelState<S>::elements(keys, width_), keys, width_};
+    return {states_ + member * State::elements(keys, width_), keys, width_};
   }
 
   template <class Void>
@@ -119,7 +118,7 @@ class ChunkedKernel {
     const Rows<Real> out =
         direct ? Rows<Real>{static_cast<Real*>(target.data), target.row_stride} : out_;
     for (Index column = 0; column < width_; column += kPanel) {
-      const Panel<S> panel = state(member).panel(column);
+      const Panel<S, kVectors> panel = state(member).panel(column);
       const Rows<Real> z = z_.from(0, column);
       if (reader == 0 && chunk_.erases()) {
         stages_.solve_and_read(panel, v.from(0, column), z, out.from(0, column));
@@ -137,10 +136,10 @@ class ChunkedKernel {
   Prefetcher ahead_;
   Packing<S> packing_;
   Chunk<S> chunk_;
-  PanelStages<S> stages_;
+  PanelStages<S, kVectors> stages_;
   Rows<Real> z_;
   Rows<Real> out_;
-  Panel<S> spare_;
+  Panel<S, kVectors> spare_;
   Real* states_;
 };
 

@@ -46,7 +46,8 @@ class BasicCpu {
   void run(const detail::Problem& problem) {
     if (problem.shape.sequences == 0) return;
     const detail::cpu::Plan plan(problem, threads());
-    // Between them, the longest and the shortest sequence take every method that the call uses.
+    // Between them, the longest and the shortest sequence take every method that the call uses,
+    // and the first slice of a head is its widest.
     const auto bytes_for = [&](Index sequence) {
       return kernels_.forward(problem, plan.task(sequence * plan.per_sequence()), nullptr);
     };

@@ -30,9 +30,17 @@ struct Kernels {
   template <class S>
   static Index forward_in(const Problem& problem, const Task& task, std::byte* scratch) {
     const Sequence sequence = problem.sequence(task.sequence);
-    return runs_chunked(problem, sequence.length())
-               ? launch<ChunkedKernel<S>>(problem, task, sequence, scratch)
-               : launch<RecurrentKernel<S>>(problem, task, sequence, scratch);
+    if (!runs_chunked(problem, sequence.length())) {
+      return launch<RecurrentKernel<S>>(problem, task, sequence, scratch);
+    }
+    // Wide tiles serve where they add no padding. They round as narrow ones do.
+    constexpr int kWide = kWideTileVectors<S>;
+    if constexpr (kWide != kTileVectors) {
+      if (round_up(task.columns, kTileWidth<S>) % Panel<S, kWide>::kWidth == 0) {
+        return launch<ChunkedKernel<S, kWide>>(problem, task, sequence, scratch);
+      }
+    }
+    return launch<ChunkedKernel<S, kTileVectors>>(problem, task, sequence, scratch);
   }
 
   template <class Kernel, class Call, class Work>

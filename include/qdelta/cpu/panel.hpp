@@ -9,10 +9,14 @@ namespace qdelta::detail::cpu {
 
 /// The three stages of a chunk. Every `Rows` argument starts at the panel's first column.
 /// Sums over earlier tokens stop at the diagonal, so a NaN never reaches a token before it.
-template <class S>
+template <class S, int kVectors = kTileVectors>
 class PanelStages {
   using Real = typename S::Real;
   using Vec = typename S::Vec;
+  using Panel = cpu::Panel<S, kVectors>;
+  template <int kRows>
+  using PanelTile = Tile<S, kRows, kVectors>;
+  static constexpr int kFullRows = kTileRows<S, kVectors>;
 
  public:
   PanelStages(const Chunk<S>& chunk, const Problem& problem, Prefetcher& ahead)
@@ -23,21 +27,21 @@ class PanelStages {
 
   /// Solves (I + A) Z = Diag(β) (V − X̄ S) by forward substitution, and forms
   /// O = scale · (Q̄ S + P Z) in the same pass over S. `v` may be `z`.
-  void solve_and_read(Panel<S> state, Rows<const Real> v, Rows<Real> z, Rows<Real> out) const {
-    for_each_tile<kTileRows<S> / 2>(chunk_.count, [&]<int kTokens>(Index first, Constant<kTokens>) {
+  void solve_and_read(Panel state, Rows<const Real> v, Rows<Real> z, Rows<Real> out) const {
+    for_each_tile<kFullRows / 2>(chunk_.count, [&]<int kTokens>(Index first, Constant<kTokens>) {
       solve_and_read_tile<kTokens>(first, state, v, z, out);
     });
   }
 
   /// O alone, where Z is known.
-  void read(Panel<S> state, Rows<Real> z, Rows<Real> out) const {
-    for_each_tile<kTileRows<S>>(chunk_.count, [&]<int kTokens>(Index first, Constant<kTokens>) {
+  void read(Panel state, Rows<Real> z, Rows<Real> out) const {
+    for_each_tile<kFullRows>(chunk_.count, [&]<int kTokens>(Index first, Constant<kTokens>) {
       read_tile<kTokens>(first, state, z, out);
     });
   }
 
   /// S = Γ_C S + K̂ᵀ Z, from one panel to another or in place. `spare` has C rows.
-  void advance(Panel<S> from, Rows<Real> z, Panel<S> to, Panel<S> spare) const {
+  void advance(Panel from, Rows<Real> z, Panel to, Panel spare) const {
     const Real* until_end = chunk_.until_end;
     for (Index j = 0, count = chunk_.count; j < count; ++j) spare.set_row(j, until_end[j], z[j]);
     decay_and_add(from, chunk_.leaving, spare, chunk_.count, to, address_of(to[keys_]));
@@ -45,13 +49,13 @@ class PanelStages {
 
   /// to = Γ_C from + leftᵀ · right. The product is summed first, so the state is rounded once.
   /// A panel's worth of memory is fetched from `next` meanwhile.
-  void decay_and_add(Panel<S> from, Rows<Real> left, Panel<S> right, Index depth, Panel<S> to,
+  void decay_and_add(Panel from, Rows<Real> left, Panel right, Index depth, Panel to,
                      Address next) const {
     const Real* decay = chunk_.whole_decay;
-    for_each_tile<kShallowTileRows<S>>(
+    for_each_tile<kShallowTileRows<S, kVectors>>(
         keys_, [&]<int kRows>(Index first, Constant<kRows>) QDELTA_INLINE_LAMBDA {
-          fetch<kRows * Panel<S>::kRowBytes>(next + first * Panel<S>::kRowBytes);
-          Tile<S, kRows> tile;
+          fetch<kRows * Panel::kRowBytes>(next + first * Panel::kRowBytes);
+          PanelTile<kRows> tile;
           tile.add_product(as_left_transposed(left.from(0, first)), right.rows(), depth);
           QDELTA_UNROLL
           for (int i = 0; i < kRows; ++i) tile.add_row(i, decay[first + i], from[first + i]);
@@ -61,7 +65,7 @@ class PanelStages {
 
   /// tile += left · state. These long loops have the time to run the prefetcher.
   template <int kRows>
-  QDELTA_INLINE void add_times_state(Tile<S, kRows>& tile, Rows<Real> left, Panel<S> state) const {
+  QDELTA_INLINE void add_times_state(PanelTile<kRows>& tile, Rows<Real> left, Panel state) const {
     for (Index d = 0; d < keys_; d += kKeysPerPrefetch) {
       ahead_.step();
       tile.add_product(as_left(left.from(0, d)), state.rows(d),
@@ -71,16 +75,16 @@ class PanelStages {
 
   /// How often `add_times_state` runs the prefetcher, over this many rows.
   [[nodiscard]] Index prefetch_steps(Index rows) const {
-    return ceil_div(rows, kTileRows<S>) * ceil_div(keys_, kKeysPerPrefetch);
+    return ceil_div(rows, kFullRows) * ceil_div(keys_, kKeysPerPrefetch);
   }
 
  private:
   /// Rows 2i and 2i + 1 of the tile become z and o of token first + i.
   template <int kTokens>
-  void solve_and_read_tile(Index first, Panel<S> state, Rows<const Real> v, Rows<Real> z,
+  void solve_and_read_tile(Index first, Panel state, Rows<const Real> v, Rows<Real> z,
                            Rows<Real> out) const {
     const Chunk<S>& c = chunk_;
-    Tile<S, 2 * kTokens> tile;
+    PanelTile<2 * kTokens> tile;
     add_times_state(tile, c.entering.from(2 * first), state);
     QDELTA_UNROLL
     for (int i = 0; i < kTokens; ++i) {
@@ -88,7 +92,7 @@ class PanelStages {
       if (c.lambda != nullptr) tile.add_row(2 * i, c.lambda[first + i], tile.at[2 * i + 1]);
       const Real gamma = c.since_start[first + i];
       QDELTA_UNROLL
-      for (int j = 0; j < kTileVectors; ++j) {
+      for (int j = 0; j < kVectors; ++j) {
         const Vec value = S::load(v[first + i] + j * S::kLanes);
         tile.at[2 * i][j] = S::fma(Vec(-gamma), tile.at[2 * i][j], value);
       }
@@ -111,10 +115,10 @@ class PanelStages {
   }
 
   template <int kTokens>
-  void read_tile(Index first, Panel<S> state, Rows<Real> z, Rows<Real> out) const {
+  void read_tile(Index first, Panel state, Rows<Real> z, Rows<Real> out) const {
     const Chunk<S>& c = chunk_;
     const Rows<Real> p = c.mixing.alternate(1).from(first);
-    Tile<S, kTokens> tile;
+    PanelTile<kTokens> tile;
     add_times_state(tile, c.entering.alternate(1).from(first), state);
     QDELTA_UNROLL
     for (int i = 0; i < kTokens; ++i) tile.scale_row(i, c.since_start[first + i]);

@@ -7,23 +7,24 @@
 namespace qdelta::detail::cpu {
 
 /// Contiguous rows, one tile wide. The constant stride leaves tight loops no addresses to work out.
-template <class S>
+template <class S, int kVectors = kTileVectors>
 struct Panel {
   using Real = typename S::Real;
 
-  static constexpr Index kRowBytes = kTileWidth<S> * Index{sizeof(Real)};
+  static constexpr int kWidth = kVectors * S::kLanes;
+  static constexpr Index kRowBytes = kWidth * Index{sizeof(Real)};
 
   Real* data = nullptr;
 
-  QDELTA_INLINE Real* operator[](Index row) const { return data + row * kTileWidth<S>; }
+  QDELTA_INLINE Real* operator[](Index row) const { return data + row * kWidth; }
   [[nodiscard]] QDELTA_INLINE Rows<Real> rows(Index first = 0) const {
-    return {(*this)[first], kTileWidth<S>};
+    return {(*this)[first], kWidth};
   }
 
   /// Row = factor · from
   QDELTA_INLINE void set_row(Index row, Real factor, const Real* from) const {
     QDELTA_UNROLL
-    for (int at = 0; at < kTileWidth<S>; at += S::kLanes) {
+    for (int at = 0; at < kWidth; at += S::kLanes) {
       S::store((*this)[row] + at, factor * S::load(from + at));
     }
   }
@@ -31,10 +32,10 @@ struct Panel {
 
 /// A state as panels of K rows. Its columns are independent of each other, so a panel goes through
 /// a whole chunk while it is in L1.
-template <class S>
+template <class S, int kVectors = kTileVectors>
 class PanelState {
   using Real = typename S::Real;
-  static constexpr Index kWidth = kTileWidth<S>;
+  static constexpr Index kWidth = Panel<S, kVectors>::kWidth;
 
  public:
   /// `width` is a whole number of panels.
@@ -44,7 +45,9 @@ class PanelState {
   static Index elements(Index keys, Index width) { return (keys | 1) * width; }
 
   /// The panel that starts at a column.
-  [[nodiscard]] Panel<S> panel(Index column) const { return {data_ + elements(keys_, column)}; }
+  [[nodiscard]] Panel<S, kVectors> panel(Index column) const {
+    return {data_ + elements(keys_, column)};
+  }
 
   /// Zeros, if the block is absent.
   void read(const Block& from) const {

@@ -18,7 +18,7 @@ inline constexpr Index kKeysPerPrefetch = 32;
 /// states.
 inline constexpr Index kGroupStateBytes = Index{512} << 10;
 inline constexpr Index kMostHeadsTogether = 8;
-/// Threads share a head by columns of its state, in multiples of the widest tile.
+/// Threads share a head by columns of its state, in multiples of two of the widest vectors.
 inline constexpr Index kColumnGrain = 32;
 /// Packing q and k and their Gram matrices cost as much as this many columns of a state.
 inline constexpr Index kSharedWorkInColumns = 16;

@@ -8,17 +8,21 @@
 
 namespace qdelta::detail {
 
-/// A full tile is this many rows of two vectors. With two more registers for a row of the right
-/// operand and one for the broadcast, 6 rows fill 16 registers. 8 rows divide the usual sizes.
-template <class S>
-inline constexpr int kTileRows = S::kRegisters >= 32 ? 8 : 6;
-/// For products of little depth. With 16 registers a full tile leaves none to overlap its start
-/// and its end with its neighbours'.
-template <class S>
-inline constexpr int kShallowTileRows = S::kRegisters >= 32 ? 8 : 4;
 inline constexpr int kTileVectors = 2;
 template <class S>
 inline constexpr int kTileWidth = kTileVectors* S::kLanes;
+/// On Intel's AVX-512 a tile reaches the FMA peak only with 3 or more FMAs for each broadcast.
+template <class S>
+inline constexpr int kWideTileVectors = sizeof(typename S::Vec) == 64 ? 4 : kTileVectors;
+
+/// With a row of the right operand and a broadcast, 6 rows of two vectors fill 16 registers, and 6
+/// rows of four fill 32. 8 rows divide the usual sizes.
+template <class S, int kVectors = kTileVectors>
+inline constexpr int kTileRows = S::kRegisters >= 16 * kVectors ? 8 : 6;
+/// For products of little depth. With 16 registers a full tile leaves none to overlap its start
+/// and its end with its neighbours'.
+template <class S, int kVectors = kTileVectors>
+inline constexpr int kShallowTileRows = S::kRegisters >= 32 ? kTileRows<S, kVectors> : 4;
 
 /// The left operand of a product, in either orientation: entry (i, d) is at i·down + d·across.
 template <class Real>
