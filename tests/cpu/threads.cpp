@@ -53,7 +53,8 @@ TEST_CASE("the number of threads changes no bit") {
 TEST_CASE("the width of a head's slices changes no bit") {
   for (const Index value_dim : {100, 128, 160, 192}) {
     for (const Index query_heads : {1, 2}) {
-      const Case c = generate({.tokens = 301,
+      const Case c = generate({.rule = Rule::gdn,
+                               .tokens = 301,
                                .query_heads = query_heads,
                                .key_heads = 1,
                                .value_heads = 1,
