@@ -10,7 +10,7 @@ template <class S, int kVectors>
 class ChunkedKernel {
   using Real = typename S::Real;
   using State = PanelState<S, kVectors>;
-  static constexpr Index kPanel = Panel<S, kVectors>::kWidth;
+  static constexpr Index kPanel = kTileWidth<S, kVectors>;
 
  public:
   ChunkedKernel(const Problem& problem, const Task& task, Arena& arena)

@@ -36,7 +36,7 @@ struct Kernels {
     // Wide tiles serve where they add no padding. They round as narrow ones do.
     constexpr int kWide = kWideTileVectors<S>;
     if constexpr (kWide != kTileVectors) {
-      if (round_up(task.columns, kTileWidth<S>) % Panel<S, kWide>::kWidth == 0) {
+      if (round_up(task.columns, kTileWidth<S>) % kTileWidth<S, kWide> == 0) {
         return launch<ChunkedKernel<S, kWide>>(problem, task, sequence, scratch);
       }
     }

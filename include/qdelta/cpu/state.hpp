@@ -11,7 +11,7 @@ template <class S, int kVectors = kTileVectors>
 struct Panel {
   using Real = typename S::Real;
 
-  static constexpr int kWidth = kVectors * S::kLanes;
+  static constexpr int kWidth = kTileWidth<S, kVectors>;
   static constexpr Index kRowBytes = kWidth * Index{sizeof(Real)};
 
   Real* data = nullptr;
@@ -35,7 +35,7 @@ struct Panel {
 template <class S, int kVectors = kTileVectors>
 class PanelState {
   using Real = typename S::Real;
-  static constexpr Index kWidth = Panel<S, kVectors>::kWidth;
+  static constexpr Index kWidth = kTileWidth<S, kVectors>;
 
  public:
   /// `width` is a whole number of panels.

@@ -9,8 +9,8 @@
 namespace qdelta::detail {
 
 inline constexpr int kTileVectors = 2;
-template <class S>
-inline constexpr int kTileWidth = kTileVectors* S::kLanes;
+template <class S, int kVectors = kTileVectors>
+inline constexpr int kTileWidth = kVectors* S::kLanes;
 /// On Intel's AVX-512 a tile reaches the FMA peak only with 3 or more FMAs for each broadcast.
 template <class S>
 inline constexpr int kWideTileVectors = sizeof(typename S::Vec) == 64 ? 4 : kTileVectors;
