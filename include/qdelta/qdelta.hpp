@@ -2,6 +2,8 @@
 #pragma once
 
 #include "qdelta/core/backward.hpp"
+#include "qdelta/core/explain.hpp"
 #include "qdelta/core/forward.hpp"
+#include "qdelta/core/workspace.hpp"
 #include "qdelta/cpu/cpu.hpp"
 #include "qdelta/reference/executor.hpp"

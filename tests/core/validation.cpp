@@ -109,7 +109,7 @@ TEST_CASE_METHOD(Call, "each rule takes its own gates") {
   CHECK(by_name(gated_deltanet) == "rule: expected gdn, got qdelta");
   in.rule = Rule::automatic;
   CHECK(by_name(q_delta) == "accepted");
-  CHECK(witness.seen.eraser == detail::Eraser::key_and_query);
+  CHECK(witness.seen.x_kind == detail::XKind::key_and_query);
   CHECK_THAT(by_name(gated_deltanet), contains("lambda: expected none, because only the rule"));
   in.x = in.k;
   CHECK(result() == "lambda: expected none, because x is given, got [1, 5, 4]");
@@ -119,9 +119,9 @@ TEST_CASE_METHOD(Call, "each rule takes its own gates") {
         "lambda: expected [B, T, Hv] = [1, 5, 4] for the rule qdelta, got none");
   CHECK_THAT(by_name(deltanet), contains("log_decay: expected none, because deltanet has no"));
   CHECK(by_name(linear_attention) == "accepted");
-  CHECK(witness.seen.eraser == detail::Eraser::none);
+  CHECK(witness.seen.x_kind == detail::XKind::none);
   CHECK(result() == "accepted");
-  CHECK(witness.seen.eraser == detail::Eraser::key);
+  CHECK(witness.seen.x_kind == detail::XKind::key);
 
   in.log_decay = {};
   CHECK_THAT(by_name(gated_deltanet), contains("log_decay: expected [B, T, Hv]"));

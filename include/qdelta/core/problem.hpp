@@ -10,8 +10,8 @@ namespace qdelta::detail {
 
 inline constexpr double kL2Epsilon = 1e-6;
 
-/// The x of the recurrence.
-enum class Eraser : std::uint8_t { none, key, key_and_query, given };
+/// What x is in the recurrence: 0, k, k + λq, or a tensor of the caller's.
+enum class XKind : std::uint8_t { none, key, key_and_query, given };
 
 /// How a stored number becomes a gate.
 enum class GateForm : std::uint8_t { plain, linear_decay, softplus_decay, logit };
@@ -56,7 +56,7 @@ struct Sequence {
 /// their layout: a value-first state is one whose K stride is 1.
 struct Problem {
   Shape shape{};
-  Eraser eraser = Eraser::none;
+  XKind x_kind = XKind::none;
   Decay decay = Decay::none;
   HeadMap head_map = HeadMap::interleaved;
   bool l2norm = false;
@@ -93,12 +93,12 @@ struct Problem {
   [[nodiscard]] QDELTA_INLINE Index x_head(Index value_head) const {
     return shared_head(value_head, shape.value_heads, x.shape[2]);
   }
-  /// How many output heads read each state.
-  [[nodiscard]] QDELTA_INLINE Index readers() const {
+  /// How many query heads read each state, as in grouped-query attention (GQA).
+  [[nodiscard]] QDELTA_INLINE Index query_group_size() const {
     return shape.output_heads() / shape.value_heads;
   }
-  [[nodiscard]] QDELTA_INLINE Index output_head(Index value_head, Index reader = 0) const {
-    return sharing_head(value_head, reader, shape.output_heads(), shape.value_heads);
+  [[nodiscard]] QDELTA_INLINE Index output_head(Index value_head, Index member = 0) const {
+    return sharing_head(value_head, member, shape.output_heads(), shape.value_heads);
   }
   [[nodiscard]] QDELTA_INLINE Index query_head(Index output_head) const {
     return shared_head(output_head, shape.output_heads(), shape.query_heads);

@@ -110,8 +110,8 @@ inline Gate decay_gate(const NamedGate& form, const RawGates& raw, const Shape& 
 }
 
 /// Decides what x is, and checks that the gates given are those of the rule.
-inline Eraser eraser_of(const Inputs& in, const Shape& s, const Named& decay, const Named& beta,
-                        const Named& lambda) {
+inline XKind x_kind_of(const Inputs& in, const Shape& s, const Named& decay, const Named& beta,
+                       const Named& lambda) {
   Rule rule = in.rule;
   if (rule == Rule::automatic) {
     const Rule delta = decay.tensor ? Rule::gdn : Rule::deltanet;
@@ -130,9 +130,9 @@ inline Eraser eraser_of(const Inputs& in, const Shape& s, const Named& decay, co
   if (rule != Rule::qdelta) require_absent(lambda, "only the rule qdelta has a lambda");
   if (in.x) {
     require_absent(lambda, "x is given");
-    return Eraser::given;
+    return XKind::given;
   }
-  if (rule != Rule::qdelta) return rule == Rule::linear ? Eraser::none : Eraser::key;
+  if (rule != Rule::qdelta) return rule == Rule::linear ? XKind::none : XKind::key;
   require_given(lambda);
   if (s.query_heads > s.value_heads) {
     throw Error("q",
@@ -140,7 +140,7 @@ inline Eraser eraser_of(const Inputs& in, const Shape& s, const Named& decay, co
                     " heads, because the rule qdelta needs one query for each state",
                 describe(in.q));
   }
-  return Eraser::key_and_query;
+  return XKind::key_and_query;
 }
 
 inline void set_gates(Problem& problem, const Inputs& in) {
@@ -162,7 +162,7 @@ inline void set_gates(Problem& problem, const Inputs& in) {
   problem.log_decay = decay_gate(decay, raw, problem.shape);
   problem.beta = head_gate(beta, problem.shape);
   problem.lambda = head_gate(lambda, problem.shape);
-  problem.eraser = eraser_of(in, problem.shape, decay.named(), beta.named(), lambda.named());
+  problem.x_kind = x_kind_of(in, problem.shape, decay.named(), beta.named(), lambda.named());
   if (decay.gate) problem.decay = decay.gate.values.rank() == 4 ? Decay::per_key : Decay::per_head;
 }
 

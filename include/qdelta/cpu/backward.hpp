@@ -59,7 +59,7 @@ class BackwardKernel {
       out_head_ = problem_.sharing_head(task_.group, member, heads, task_.groups);
       head_ = problem_.shared_head(out_head_, heads, shape.value_heads);
       reader_ = problem_.head_map == HeadMap::tiled ? out_head_ / shape.value_heads
-                                                    : out_head_ % problem_.readers();
+                                                    : out_head_ % problem_.query_group_size();
       run_head();
     }
   }

@@ -58,7 +58,7 @@ class Chunk : public Packing<S> {
   }
 
   [[nodiscard]] bool per_key() const { return problem_.decay == Decay::per_key; }
-  [[nodiscard]] bool erases() const { return problem_.eraser != Eraser::none; }
+  [[nodiscard]] bool erases() const { return problem_.x_kind != XKind::none; }
 
   /// Sets every member for some tokens of a value head and one of its readers.
   void prepare(const Packing<S>& packing, Tokens tokens, Index head, Index reader) {

@@ -33,7 +33,7 @@ class ChunkedKernel {
     for (Tokens tokens = chunk_at(sequence, sequence.begin); tokens.count > 0;) {
       const Tokens next = chunk_at(sequence, tokens.first + tokens.count);
       for (Index member = 0; member < task_.heads; ++member) {
-        for (Index reader = 0; reader < problem_.readers(); ++reader) {
+        for (Index reader = 0; reader < problem_.query_group_size(); ++reader) {
           chunk_.prepare(packing_, tokens, head(member), reader);
           const bool last = member + 1 == task_.heads;
           if (reader == 0) queue_prefetch(last ? next : tokens, last ? 0 : member + 1);
@@ -125,7 +125,7 @@ class ChunkedKernel {
       } else {
         stages_.read(panel, z, out.from(0, column));
       }
-      if (reader + 1 == problem_.readers()) stages_.advance(panel, z, panel, spare_);
+      if (reader + 1 == problem_.query_group_size()) stages_.advance(panel, z, panel, spare_);
     }
     if (!direct) Pack<S>::write(out, target);
   }

@@ -23,7 +23,7 @@ class RecurrentKernel {
               .k = arena.take<Real>(keys),
               .v = arena.take<Real>(width_),
               .alpha = arena.take<Real>(keys),
-              .decayed_x = problem.eraser == Eraser::none ? nullptr : arena.take<Real>(keys),
+              .decayed_x = problem.x_kind == XKind::none ? nullptr : arena.take<Real>(keys),
               .decayed_q = arena.take<Real>(keys),
               .k_dot_q = 0,
               .beta = 1,
@@ -49,7 +49,8 @@ class RecurrentKernel {
     const bool alike = from && to && from.dtype == dtype_of<Real> && to.dtype == dtype_of<Real>;
     if (!alike || problem.shape.value_dim % S::kLanes != 0) return Placement::copy;
     if (from.strides[3] == 1 && to.strides[3] == 1) return Placement::key_major;
-    const bool by_value = from.strides[2] == 1 && to.strides[2] == 1 && problem.readers() == 1;
+    const bool by_value =
+        from.strides[2] == 1 && to.strides[2] == 1 && problem.query_group_size() == 1;
     return by_value && problem.shape.key_dim % S::kLanes == 0 ? Placement::value_major
                                                               : Placement::copy;
   }
@@ -141,10 +142,10 @@ class RecurrentKernel {
     for (Index d = 0; d < keys; d += S::kLanes) {
       S::store(token_.decayed_q + d, S::load(token_.q + d) * S::load(token_.alpha + d));
     }
-    if (problem_.eraser == Eraser::none) return;
+    if (problem_.x_kind == XKind::none) return;
 
     const Real* x = token_.k;
-    if (problem_.eraser == Eraser::given) {
+    if (problem_.x_kind == XKind::given) {
       operands_.read_plain(problem_.x, token, problem_.x_head(head), {spare_, 0});
       x = spare_;
     }
@@ -158,7 +159,7 @@ class RecurrentKernel {
 
   /// The step left the first reader's output. Further query heads read the new state.
   void write_outputs(Tokens token, Index head, Rows<Real> state) {
-    for (Index reader = 0; reader < problem_.readers(); ++reader) {
+    for (Index reader = 0; reader < problem_.query_group_size(); ++reader) {
       if (reader > 0) {
         read_query(token, head, reader);
         S::scale(token_.q, token_.scale, token_.q, operands_.key_width());

@@ -95,8 +95,8 @@ void launch_first_pass(const Queue& queue, const Problem& p, const Plan& plan) {
 template <class T>
 void launch_chunked(const Queue& queue, const Problem& p, Plan plan) {
   launch_list(queue, p, plan.division.shortest_chunked, plan.chunks, plan.segments);
-  for (; plan.reader < p.readers(); ++plan.reader) {
-    plan.keeps_states = plan.reader == p.readers() - 1;
+  for (; plan.reader < p.query_group_size(); ++plan.reader) {
+    plan.keeps_states = plan.reader == p.query_group_size() - 1;
     launch_first_pass<T>(queue, p, plan);
     if (plan.maps) {
       launch_sweep<T, true>(queue, p, plan);

@@ -112,7 +112,7 @@ inline DecodeCall describe_decode(const Problem& p, const Division& division,
           .beta_form = p.beta.form,
           .lambda_form = p.lambda.form,
           .l2norm = p.l2norm,
-          .erases = p.eraser != Eraser::none,
+          .erases = p.x_kind != XKind::none,
           .tiled = tiled,
 
           .key_dim = static_cast<int>(s.key_dim),

@@ -47,10 +47,10 @@ struct Column {
 
   /// S'ᵀx
   __device__ Real predict(Index t) const {
-    if (p.eraser == Eraser::none) return 0;
-    if (p.eraser == Eraser::given) return recall(p.x, t, p.x_head(head), false);
+    if (p.x_kind == XKind::none) return 0;
+    if (p.x_kind == XKind::given) return recall(p.x, t, p.x_head(head), false);
     const Real along_key = recall(p.k, t, p.key_head(head));
-    if (p.eraser == Eraser::key) return along_key;
+    if (p.x_kind == XKind::key) return along_key;
     return along_key + gate(p.lambda, t) * recall(p.q, t, p.query_head(head));
   }
 
@@ -88,7 +88,7 @@ struct Column {
   }
 
   __device__ void write_outputs(Index t) const {
-    for (Index reader = 0; reader < p.readers(); ++reader) {
+    for (Index reader = 0; reader < p.query_group_size(); ++reader) {
       const Index out_head = p.output_head(head, reader);
       const Real o = sequence.slot < 0 ? 0 : Real(p.scale) * recall(p.q, t, p.query_head(out_head));
       if (lane_id() == 0) p.out.set(o, sequence.row, t, out_head, column);

@@ -55,7 +55,7 @@ struct Scalars : Factors {
       const float q = p.l2norm ? inverse_norm(q_norm[i]) : 1;
       const float k = p.l2norm ? inverse_norm(k_norm[i]) : 1;
       // The rule's x is x_share · (raw k, or the given x) + q_share · (raw q).
-      const float x_share = p.eraser == Eraser::none ? 0 : (p.eraser == Eraser::given ? 1 : k);
+      const float x_share = p.x_kind == XKind::none ? 0 : (p.x_kind == XKind::given ? 1 : k);
       const float q_share = lambda[i] * q;
       q_norm[i] = q;
       k_norm[i] = k;

@@ -66,8 +66,7 @@ class Stepper {
     state_.decay(token_.keep, token_.change);
     const float strength = strength_of(p_.beta, beta, 1);
     Quad z{};  // β (v − S'ᵀx)
-    if (p_.eraser != Eraser::none)
-      z = state_.recall(p_.eraser == Eraser::key ? token_.k : token_.x);
+    if (p_.x_kind != XKind::none) z = state_.recall(p_.x_kind == XKind::key ? token_.k : token_.x);
 #pragma unroll
     for (int j = 0; j < 4; ++j) z[j] = strength * (v.at(j, p_.v.dtype) - z[j]);
     state_.write(token_.k, z);

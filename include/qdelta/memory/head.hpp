@@ -32,13 +32,13 @@ class Head {
     if (sequence.slot < 0) throw Error("sequence", "one with a state", "padding");
     tokens_ = detail::gather_head(problem, sequence, place.head);
     initial_ = detail::gather_state(problem, problem.initial, sequence.slot, place.head);
-    for (Index reader = 0; reader < problem.readers(); ++reader) {
+    for (Index reader = 0; reader < problem.query_group_size(); ++reader) {
       const Index head = problem.query_head(problem.output_head(place.head, reader));
       const View queries = detail::head_rows(problem.q, sequence, head);
       readers_.push_back({detail::gather_normalised(problem, queries)});
     }
     x_holds_key_ =
-        problem.eraser == detail::Eraser::key || problem.eraser == detail::Eraser::key_and_query;
+        problem.x_kind == detail::XKind::key || problem.x_kind == detail::XKind::key_and_query;
   }
 
   [[nodiscard]] Index length() const { return tokens_.length(); }

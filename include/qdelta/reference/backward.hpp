@@ -21,7 +21,8 @@ class ReferenceBackward {
   void run() {
     for (Index n = 0; n < problem_.shape.sequences; ++n) {
       for (Index head = 0; head < problem_.shape.value_heads; ++head) {
-        for (Index reader = 0; reader < problem_.readers(); ++reader) add_reader(n, head, reader);
+        for (Index reader = 0; reader < problem_.query_group_size(); ++reader)
+          add_reader(n, head, reader);
       }
     }
     for (const Sum* sum : {&q_, &k_, &v_, &log_decay_, &beta_, &lambda_, &x_, &initial_}) {
@@ -61,7 +62,7 @@ class ReferenceBackward {
                                   d_out, d_state);
 
     if (problem_.x) x_.add(sequence, problem_.x_head(head), d.x);
-    if (problem_.eraser == Eraser::key || problem_.eraser == Eraser::key_and_query) d.k += d.x;
+    if (problem_.x_kind == XKind::key || problem_.x_kind == XKind::key_and_query) d.k += d.x;
     if (problem_.lambda) {  // x = k + λq
       d.q += gather_gate<Real>(problem_.lambda, sequence, head, 0).asDiagonal() * d.x;
       lambda_.add(sequence, head, inputs.q.cwiseProduct(d.x));

@@ -17,7 +17,7 @@ void reference_head(const Problem& problem, Index n, Index head) {
   const Index run = problem.snapshots ? problem.snapshot_every : whole.length();
   const auto initial = gather_state<Real>(problem, problem.initial, whole.slot, head);
   reference::Matrix<Real> state;
-  for (Index reader = 0; reader < problem.readers(); ++reader) {
+  for (Index reader = 0; reader < problem.query_group_size(); ++reader) {
     state = initial;
     for (Index done = 0; done < whole.length(); done += run) {
       const Index begin = whole.begin + done;

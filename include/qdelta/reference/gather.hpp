@@ -70,13 +70,13 @@ reference::Head<Real> gather_head(const Problem& problem, const Sequence& sequen
     const auto g = gather_gate<Real>(problem.log_decay, sequence, head, 0, key);
     h.alpha.col(key) = g.unaryExpr([](Real value) { return std::exp(value); });
   }
-  switch (problem.eraser) {
-    case Eraser::none: h.x.setZero(h.k.rows(), h.k.cols()); break;
-    case Eraser::key: h.x = h.k; break;
-    case Eraser::key_and_query:
+  switch (problem.x_kind) {
+    case XKind::none: h.x.setZero(h.k.rows(), h.k.cols()); break;
+    case XKind::key: h.x = h.k; break;
+    case XKind::key_and_query:
       h.x = h.k + gather_gate<Real>(problem.lambda, sequence, head, 0).asDiagonal() * h.q;
       break;
-    case Eraser::given: h.x = to_matrix<Real>(head_rows(problem.x, sequence, problem.x_head(head)));
+    case XKind::given: h.x = to_matrix<Real>(head_rows(problem.x, sequence, problem.x_head(head)));
   }
   return h;
 }

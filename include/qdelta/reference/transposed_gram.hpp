@@ -59,7 +59,7 @@ struct TransposedGram {
                        Index head) {
     const Index size = problem.options.chunk > 0 ? problem.options.chunk : detail::kAuthorsChunk;
     reference::Matrix<Real> state;
-    for (Index reader = 0; reader < problem.readers(); ++reader) {
+    for (Index reader = 0; reader < problem.query_group_size(); ++reader) {
       state = detail::gather_state<Real>(problem, problem.initial, sequence.slot, head);
       const auto inputs = detail::gather_head<Real>(problem, sequence, head, reader);
       detail::scatter(detail::transposed_gram_chunked(inputs, state, size),

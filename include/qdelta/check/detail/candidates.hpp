@@ -30,7 +30,7 @@ class Candidates {
   Candidates(const Case& c, const Hypothesis& base, Index users_chunk)
       : case_(c), base_(base), problem_(base.problem), longest_(longest_sequence(base.problem)) {
     add_conventions();
-    add_erasers();
+    add_x_kinds();
     add_gates();
     add_states();
     add_orders();
@@ -118,19 +118,19 @@ class Candidates {
     });
   }
 
-  void add_erasers() {
-    const Eraser eraser = problem_.eraser;
-    if (eraser == Eraser::none) return;
-    if (eraser == Eraser::key_and_query) {
+  void add_x_kinds() {
+    const XKind x_kind = problem_.x_kind;
+    if (x_kind == XKind::none) return;
+    if (x_kind == XKind::key_and_query) {
       add_edit(kLambdaIgnored, [](Head& h) { h.x = h.k; });
       all.back().option = case_.log_decay ? "rule=gdn" : "rule=deltanet";
       add_edit(kScaleInsideX, [](Head& h) { h.x = h.k + h.scale * (h.x - h.k); });
       add_edit(kLambdaSign, [](Head& h) { h.x = 2 * h.k - h.x; });
     }
-    if (eraser == Eraser::given) add_edit(kXIgnored, [](Head& h) { h.x = h.k; });
-    if (eraser != Eraser::key) add_edit(kWriteAlongX, [](Head& h) { h.k = h.x; });
+    if (x_kind == XKind::given) add_edit(kXIgnored, [](Head& h) { h.x = h.k; });
+    if (x_kind != XKind::key) add_edit(kWriteAlongX, [](Head& h) { h.k = h.x; });
     add_edit(kMissingErase, [](Head& h) { h.x.setZero(); });
-    if (eraser != Eraser::given) all.back().option = "rule=linear";
+    if (x_kind != XKind::given) all.back().option = "rule=linear";
     add_edit(kBetaOnValueOnly, [](Head& h) {
       h.v = h.beta.asDiagonal() * h.v;
       h.beta.setOnes();
@@ -174,8 +174,8 @@ class Candidates {
     const auto add_step = [&](const Mistake& mistake, const Algorithm& step) {
       add(mistake, in_chunks(size, step), size);
     };
-    const bool erases = problem_.eraser != Eraser::none;
-    if (erases && problem_.eraser != Eraser::key) {
+    const bool erases = problem_.x_kind != XKind::none;
+    if (erases && problem_.x_kind != XKind::key) {
       add_step(kTransposedGram, transposed_gram_step());
       all.back().option = "variant=transposed-gram variant_chunk=" + std::to_string(size);
     }

@@ -50,7 +50,7 @@ struct Hypothesis {
   [[nodiscard]] Head inputs(const Site& site) const {
     const Index reader = problem.head_map == HeadMap::tiled
                              ? site.output_head / problem.shape.value_heads
-                             : site.output_head % problem.readers();
+                             : site.output_head % problem.query_group_size();
     Head head = gather_head(problem, site.sequence, value_head(site), reader);
     if (edit) edit(head, site.sequence, value_head(site));
     return head;

@@ -14,7 +14,7 @@ inline bool can_chunk(const Gpu& gpu, const BackwardProblem& b) {
   const InputGradients& w = b.wanted;
   const bool wide = is_f64(b.given.final_state) || is_f64(w.initial_state);
   return suits_tensor_cores(gpu, p, {b.given.out, w.q, w.k, w.v, w.x}) && !wide &&
-         p.shape.tokens > 0 && p.readers() == 1;
+         p.shape.tokens > 0 && p.query_group_size() == 1;
 }
 
 /// Everything in it is known before the first launch.

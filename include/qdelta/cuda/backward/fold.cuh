@@ -101,7 +101,7 @@ class Fold {
   [[nodiscard]] QDELTA_DEVICE Block rows(const float* numbers) const {
     return Block::by_row(numbers + seat_.row);
   }
-  [[nodiscard]] QDELTA_DEVICE float erases() const { return p_.eraser == Eraser::none ? 0 : 1; }
+  [[nodiscard]] QDELTA_DEVICE float erases() const { return p_.x_kind == XKind::none ? 0 : 1; }
 
   /// Its row sums are the inner products of the raw vectors with the rows of `blocks`.
   [[nodiscard]] QDELTA_DEVICE Block along(Tile<T> vectors, const Block (&blocks)[4]) const {

@@ -49,8 +49,8 @@ struct RoundTrip : Column<Real> {
       this->add(Real(p.scale) * d_o, p.q, t, heads.query);
       const Real d_v = this->strength(t) * this->recall(p.k, t, heads.key);
       put(tape.d_v, t, d_v);
-      if (p.eraser == Eraser::given) this->add(-d_v, p.x, t, heads.x, false);
-      if (p.eraser != Eraser::given && p.eraser != Eraser::none) this->add(-d_v, p.k, t, heads.key);
+      if (p.x_kind == XKind::given) this->add(-d_v, p.x, t, heads.x, false);
+      if (p.x_kind != XKind::given && p.x_kind != XKind::none) this->add(-d_v, p.k, t, heads.key);
       if (p.lambda) this->add(-d_v * this->gate(p.lambda, t), p.q, t, heads.query);
       this->decay(t);
     }

@@ -183,7 +183,7 @@ class Spreader {
   }
 
   [[nodiscard]] QDELTA_DEVICE bool erases_along_key() const {
-    return p_.eraser == Eraser::key || p_.eraser == Eraser::key_and_query;
+    return p_.x_kind == XKind::key || p_.x_kind == XKind::key_and_query;
   }
 
   /// The product of α over bands [first, last).
