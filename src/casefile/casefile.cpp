@@ -12,7 +12,7 @@
 namespace qdelta::casefile {
 namespace {
 
-void for_each_tensor(CaseFile& file, const auto& visit) {
+void for_each_held(CaseFile& file, const auto& visit) {
   detail::for_each_stored(file.problem, file.results, file.incoming, file.gradients, visit);
 }
 
@@ -52,8 +52,8 @@ void take_tensors(CaseFile& file) {
     throw FileError(name + std::string(": missing. A case needs q, k and v, and this file holds ") +
                     (others.empty() ? "no tensor" : others));
   }
-  for_each_tensor(file,
-                  [&](const char* name, Tensor& tensor) { tensor = take_tensor(archive, name); });
+  for_each_held(file,
+                [&](const char* name, Tensor& tensor) { tensor = take_tensor(archive, name); });
   // A misspelt gate would otherwise change the rule in silence.
   if (const std::string others = names_in(archive); !others.empty()) {
     file.notes.push_back("tensors that are no part of a case are not used: " + others);
@@ -121,7 +121,7 @@ CaseFile to_case(Archive archive, const Metadata& overrides) {
 
 Archive to_archive(CaseFile file) {
   put_options(file);
-  for_each_tensor(file, [&](const char* name, Tensor& tensor) {
+  for_each_held(file, [&](const char* name, Tensor& tensor) {
     if (tensor) file.rest.tensors[name] = std::move(tensor);
   });
   return std::move(file.rest);

@@ -18,12 +18,12 @@ class Mirror {
  public:
   explicit Mirror(const Problem& host) : host_(host), device_(host) {
     std::vector<detail::ByteRange> ranges;
-    for_each_view(host_, [&](const View& tensor) {
+    detail::for_each_view(host_, [&](const View& tensor) {
       if (tensor.size() > 0) ranges.push_back(detail::byte_range(tensor));
     });
     allocate_regions(ranges);
     upload();
-    for_each_view(device_, [&](auto& tensor) {
+    detail::for_each_view(device_, [&](auto& tensor) {
       tensor.data = tensor.size() > 0 ? on_device(tensor, 0) : nullptr;
       tensor.device = Device::cuda;
     });
@@ -34,7 +34,7 @@ class Mirror {
 
   /// The results too, because what lies between their elements comes back with them.
   void upload() {
-    for_each_view(host_, [&](const View& tensor) {
+    detail::for_each_view(host_, [&](const View& tensor) {
       if (tensor.size() == 0) return;
       const auto [start, bytes] = extent(tensor);
       detail::gpu::check(
@@ -45,7 +45,7 @@ class Mirror {
   }
 
   void download_results() {
-    for_each_view(host_, [&]<class Void>(const BasicView<Void>& tensor) {
+    detail::for_each_view(host_, [&]<class Void>(const BasicView<Void>& tensor) {
       if constexpr (!std::is_const_v<Void>) {
         if (tensor.size() == 0) return;
         const auto [start, bytes] = extent(tensor);
@@ -64,26 +64,6 @@ class Mirror {
     Index first;  ///< the host address that `memory` stands for
     detail::gpu::DeviceMemory memory;
   };
-
-  template <class Visit>
-  static void for_each_view(detail::Problem& p, Visit visit) {
-    for (View* input : {&p.q, &p.k, &p.v, &p.x, &p.cu_seqlens, &p.slots, &p.initial}) visit(*input);
-    for (detail::Gate* gate : {&p.log_decay, &p.beta, &p.lambda}) {
-      for (View* input : {&gate->values, &gate->a_log, &gate->dt_bias}) visit(*input);
-    }
-    for (MutableView* result : {&p.out, &p.final, &p.snapshots}) visit(*result);
-  }
-
-  template <class Visit>
-  static void for_each_view(detail::BackwardProblem& b, Visit visit) {
-    for_each_view(b.forward, visit);
-    for (View* input : {&b.given.out, &b.given.final_state}) visit(*input);
-    InputGradients& w = b.wanted;
-    for (MutableView* result :
-         {&w.q, &w.k, &w.v, &w.log_decay, &w.beta, &w.lambda, &w.x, &w.initial_state}) {
-      visit(*result);
-    }
-  }
 
   static Index address(const View& tensor) { return reinterpret_cast<std::intptr_t>(tensor.data); }
 

@@ -10,4 +10,12 @@ void Reference::run(const detail::BackwardProblem& problem) const {
   qdelta::Reference{}.run(problem);
 }
 
+KernelChoice Reference::explain(const detail::Problem& problem) {
+  return qdelta::Reference::explain(problem);
+}
+
+KernelChoice Reference::explain(const detail::BackwardProblem& problem) {
+  return qdelta::Reference::explain(problem);
+}
+
 }  // namespace qdelta::runtime

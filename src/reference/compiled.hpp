@@ -1,7 +1,7 @@
 // The reference executor, precompiled, because Eigen is slow to compile.
 #pragma once
 
-#include "qdelta/core/backward.hpp"
+#include "qdelta/core/explain.hpp"
 
 namespace qdelta::runtime {
 
@@ -11,6 +11,8 @@ struct Reference {
 
   void run(const detail::Problem& problem) const;
   void run(const detail::BackwardProblem& problem) const;
+  [[nodiscard]] static KernelChoice explain(const detail::Problem& problem);
+  [[nodiscard]] static KernelChoice explain(const detail::BackwardProblem& problem);
 };
 
 }  // namespace qdelta::runtime

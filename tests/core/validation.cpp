@@ -160,7 +160,8 @@ TEST_CASE_METHOD(Call, "bad cu_seqlens") {
   CHECK(with({0, 0, 5, 5}) == "accepted");
   CHECK(with({}) == "cu_seqlens: expected [N + 1], got [0]");
   CHECK(with({1, 5}) == "cu_seqlens: expected 0 first, got 1 at index 0");
-  CHECK(with({0, 4}) == "cu_seqlens: expected T = 5 last, got 4 at index 1");
+  CHECK(with({0, 4}) == "accepted");
+  CHECK(with({0, 6}) == "cu_seqlens: expected at most T = 5 last, got 6 at index 1");
   CHECK(with({0, 9, 5}) ==
         "cu_seqlens: expected bounds that never decrease, got 5 at index 2 after 9 at index 1");
   in.cu_seqlens = in.beta.select(0, 0).select(0, 0);
@@ -194,6 +195,125 @@ TEST_CASE_METHOD(Call, "bad slots and snapshots") {
   CHECK(result() == "snapshots: expected [N, M, Hv, K, V] = [3, 2, 4, 3, 6], got [3, 1, 4, 3, 6]");
   states.snapshot_every = 0;
   CHECK(result() == "snapshot_every: expected 1 or more, got 0");
+}
+
+/// Three sequences of 4, 0 and 1 tokens, on a pool that is updated in place.
+struct PoolCall : Call {
+  using List = std::vector<int>;
+  List bounds{0, 4, 4, 5};
+  Tensor pool{{9, 4, 3, 6}};
+
+  PoolCall() { in.cu_seqlens = view(bounds); }
+
+  std::string with(const List& slots, const List& initial = {}, const List& commit = {},
+                   const List& snapshots = {}) {
+    const auto given = [](const List& list) { return list.empty() ? View{} : View(view(list)); };
+    states = {.initial = pool,
+              .final = final,
+              .slots = given(slots),
+              .snapshot_every = 2,
+              .initial_slots = given(initial),
+              .snapshot_slots = given(snapshots).reshaped({3, std::ssize(snapshots) / 3}),
+              .commit = given(commit),
+              .padding_slot = padding_slot};
+    return result();
+  }
+  MutableView final = pool;
+  std::optional<Index> padding_slot;
+};
+
+TEST_CASE_METHOD(PoolCall, "an engine's indices are in range") {
+  CHECK(with({1, 2, 3}, {0, 9, 0}) ==
+        "initial_slots: expected entries below the pool's size, 9, got 9 at index 1");
+  CHECK(with({1, 2, 3}, {0, 0}) == "initial_slots: expected [N] = [3], got [2]");
+  CHECK(with({1, 2, 3}, {}, {5, 0, 1}) ==
+        "commit: expected 0 to the sequence's length, 4, got 5 at index 0");
+  CHECK_THAT(with({1, 2, 3}, {}, {4, 0, -1}), contains("got -1 at index 2"));
+  CHECK(with({1, 2, 3}, {}, {}, {4, 9, -1, -1, -1, -1}) ==
+        "snapshot_slots: expected entries below the pool's size, 9, got 9 at index [0, 1]");
+  CHECK(with({1, 2, 3}, {}, {}, {4, 5, 6}) ==
+        "snapshot_slots: expected [N, M] = [3, 2], got [3, 1]");
+  CHECK_THAT(with({}, {0, 0, 0}), contains("final_state: expected [N, Hv, K, V] = [3, 4, 3, 6]"));
+  // No kernel looks at the entries of padding, or at snapshots past the end of a sequence.
+  CHECK(with({1, 2, -1}, {0, 0, 99}, {4, 0, 99}, {4, 5, 99, 4, 99, 99}) == "accepted");
+  padding_slot = 99;
+  CHECK(with({1, 99, 99}, {99, 0, 0}, {}, {99, 99, 0, 0, 0, 0}) == "accepted");
+  CHECK(with({}) == "padding_slot: expected none, because slots is not given, got 99");
+}
+
+TEST_CASE_METHOD(PoolCall, "conflicts between slots") {
+  CHECK(with({1, 2, 3}, {0, 0, 3}) == "accepted");
+  CHECK(with({1, 2, 3}, {0, 0, 1}) ==
+        "initial_slots: expected to read no slot that another sequence writes, got 1 at index 2");
+  CHECK(with({1, 2, 3}, {}, {}, {4, 3, -1, -1, -1, -1}) ==
+        "slots: expected each slot at most once, got again 3 at index 2");
+  CHECK(with({1, 2, 3}, {}, {}, {4, 4, -1, -1, -1, -1}) ==
+        "snapshot_slots: expected each slot at most once, got again 4 at index [0, 1]");
+  CHECK_THAT(with({1, 2, 3}, {0, 0, 4}, {}, {4, 5, -1, -1, -1, -1}), contains("another sequence"));
+  SECTION("a sequence may overwrite the row that it starts from") {
+    CHECK(with({1, 2, 3}, {4, 0, 0}, {}, {4, 5, -1, -1, -1, -1}) == "accepted");
+  }
+  SECTION("a slot is only read if nothing is committed") {
+    CHECK(with({1, 1, 1}, {}, {0, 0, 0}) == "accepted");
+    CHECK(with({1, 2, 3}, {}, {0, 0, 1}, {1, 4, -1, -1, -1, -1}) == "accepted");
+    CHECK(with({1, 2, 1}, {}, {0, 0, 1}) ==
+          "slots: expected to read no slot that another sequence writes, got 1 at index 0");
+  }
+  SECTION("reads cannot conflict with writes to another pool") {
+    Tensor other({4, 4, 3, 6});
+    final = other;
+    CHECK(with({1, 2, 3}, {3, 1, 8}) == "accepted");
+  }
+}
+
+TEST_CASE("indices that validation could not read stay in bounds") {
+  const std::vector<int> bounds{-3, 9, 2}, slots{1, 7}, wild{1 << 30, -5}, snapshots{2, 3, 0, 0};
+  Tensor pool({3, 1, 1, 1});
+  const detail::Problem p{.shape = {.batch = 1, .tokens = 5, .sequences = 2},
+                          .cu_seqlens = view(bounds),
+                          .slots = view(slots),
+                          .initial = pool,
+                          .final = pool,
+                          .initial_slots = view(wild),
+                          .snapshot_slots = view(snapshots, {2, 2}),
+                          .commit = view(wild)};
+  CHECK((p.sequence(0).begin == 0 && p.sequence(0).end == 5 && p.sequence(1).length() == 0));
+  CHECK((p.slot(1) == -1 && p.initial_slot(0) == -1 && p.trailing_padding().begin == 2));
+  CHECK((p.committed(0) == 5 && p.final_slot(0) == 1 && p.final_slot(1) == -1));
+  CHECK((p.snapshot_entry(0, 0) == 2 && p.snapshot_entry(0, 1) == -1));
+  CHECK((p.snapshot_entry(0, 2) == -1 && p.snapshot_entry(1, 0) == -1));
+}
+
+TEST_CASE_METHOD(Call, "the bounded gate") {
+  in.raw.lower_bound = -5;
+  CHECK_THAT(result(), contains("raw.lower_bound: expected none, because raw.a is not given"));
+  in.raw.a = std::exchange(in.log_decay, {});
+  REQUIRE(result() == "accepted");
+  CHECK(witness.seen.log_decay.at<double>(0, 1, 2) == -5 / (1 + std::exp(-in.raw.a.get(0, 1, 2))));
+  in.raw.a_log = in.beta.slice(1, 0, 1).reshaped({1, 1, 4, 1});
+  REQUIRE(result() == "accepted");
+  CHECK(witness.seen.log_decay.a_log.get(3) == in.beta.get(0, 0, 3));
+  in.raw.lower_bound = 5;
+  CHECK_THAT(result(), contains("raw.lower_bound: expected a finite, negative number"));
+}
+
+TEST_CASE("an error names its arguments as a front end does") {
+  using detail::Argument;
+  const Error error("raw.decay", detail::Phrase{"none beside ", "log_decay"},
+                    detail::Phrase{"'lambda'"});
+  CHECK(std::string(error.what()) == "raw.decay: expected none beside log_decay, got 'lambda'");
+  CHECK(message_in(&Argument::python, error) == "alpha: expected none beside g, got 'lambda'");
+  static_assert(detail::name_in(&Argument::file, "grad_out") == "grad_o");
+  static_assert(detail::name_in(&Argument::file, "slots") == "slots");
+}
+
+TEST_CASE("the table of arguments misses no view of a problem") {
+  detail::BackwardProblem problem;
+  std::size_t views = 0;
+  detail::for_each_view(problem, [&](const auto&) { ++views; });
+  constexpr std::size_t kUnused = 4;  // β and λ have no a_log or dt_bias
+  // All the numbers together take the room of one view, and less than that of two.
+  CHECK(sizeof problem / sizeof(View) == views + kUnused + 1);
 }
 
 TEST_CASE_METHOD(Call, "results that overlap") {

@@ -6,7 +6,7 @@
 namespace qdelta {
 
 /// An executor's choice for one call. The texts are string literals, and never null.
-struct KernelReport {
+struct KernelChoice {
   const char* kernel = "";            ///< a short name, such as "chunked-wgmma"
   Method method = Method::automatic;  ///< `automatic` if it differs between the sequences
   Index workspace_bytes = 0;          ///< the scratch memory that the call needs
@@ -16,7 +16,7 @@ struct KernelReport {
 
 /// What `forward` would do with these arguments. No result is written.
 template <Executor Where>
-KernelReport explain(Where&& executor, const Inputs& in, const States& states,
+KernelChoice explain(Where&& executor, const Inputs& in, const States& states,
                      const MutableView& out, const Options& options = {}) {
   return executor.explain(
       detail::validate(in, states, out, options, std::remove_cvref_t<Where>::device));
@@ -24,7 +24,7 @@ KernelReport explain(Where&& executor, const Inputs& in, const States& states,
 
 /// What `backward` would do with these arguments.
 template <Executor Where>
-KernelReport explain_backward(Where&& executor, const Inputs& in, const States& states,
+KernelChoice explain_backward(Where&& executor, const Inputs& in, const States& states,
                               const OutputGradients& given, const InputGradients& wanted,
                               const Options& options = {}) {
   return executor.explain(detail::validate_backward(in, states, given, wanted, options,

@@ -1,8 +1,10 @@
 // What a call reads, and the options that say how to compute.
 #pragma once
 
+#include <array>
 #include <optional>
 
+#include "qdelta/core/arguments.hpp"
 #include "qdelta/core/view.hpp"
 
 namespace qdelta {
@@ -16,9 +18,12 @@ enum class Rule : std::uint8_t {
   qdelta,     ///< x = k + λq. Needs β and λ; decay is optional
 };
 
+template <>
+inline constexpr auto detail::kWords<Rule> =
+    std::array{"auto", "linear", "deltanet", "gdn", "qdelta"};
+
 constexpr const char* name_of(Rule rule) {
-  constexpr const char* kNames[] = {"auto", "linear", "deltanet", "gdn", "qdelta"};
-  return kNames[static_cast<int>(rule)];
+  return detail::kWords<Rule>[static_cast<std::size_t>(rule)];
 }
 
 /// How many α a head has for each token. The shape of the decay says which.
@@ -29,6 +34,9 @@ enum class HeadMap : std::uint8_t {
   interleaved,  ///< h / (many / few), as in FLA, transformers and ONNX
   tiled,        ///< h mod few, as in ggml
 };
+
+template <>
+inline constexpr auto detail::kWords<HeadMap> = std::array{"interleaved", "tiled"};
 
 /// The sizes of a call.
 struct Shape {
@@ -53,23 +61,29 @@ struct Shape {
 struct RawGates {
   View decay{};           ///< α itself, shaped like log_decay
   View a{};               ///< g = −exp(a_log) · softplus(a + dt_bias), shaped like log_decay
-  View a_log{};           ///< [Hv], needed with a
+  View a_log{};           ///< [Hv] or [1, 1, Hv, 1]; needed with a, unless there is a lower_bound
   View dt_bias{};         ///< [Hv] or [Hv, K], optional
   View beta_logit{};      ///< β = beta_max · σ(beta_logit)
   View lambda_logit{};    ///< λ = σ(lambda_logit)
   double beta_max = 1.0;  ///< 2 for layers that allow negative eigenvalues
+
+  /// Negative. Selects KDA's bounded gate, g = lower_bound · σ(exp(a_log) · (a + dt_bias)).
+  std::optional<double> lower_bound{};
 };
 
 /// The tensors of a call, each in any floating type, and the conventions that they follow.
 struct Inputs {
-  View q{};           ///< [B, T, Hq, K]; Hq divides Hv, or is a multiple of it
-  View k{};           ///< [B, T, Hk, K]; Hk divides Hv
-  View v{};           ///< [B, T, Hv, V]
-  View log_decay{};   ///< g = log α: [B, T, Hv], or [B, T, Hv, K] per key; −∞ ≤ g ≤ 0
-  View beta{};        ///< [B, T, Hv] or [B, T, 1]
-  View lambda{};      ///< [B, T, Hv] or [B, T, 1]
-  View x{};           ///< [B, T, Hk or Hv, K]: replaces the rule's x, and is never normalised
-  View cu_seqlens{};  ///< [N + 1], i32 or i64: the bounds of packed sequences, with B = 1
+  View q{};          ///< [B, T, Hq, K]; Hq divides Hv, or is a multiple of it
+  View k{};          ///< [B, T, Hk, K]; Hk divides Hv
+  View v{};          ///< [B, T, Hv, V]
+  View log_decay{};  ///< g = log α: [B, T, Hv], or [B, T, Hv, K] per key; −∞ ≤ g ≤ 0
+  View beta{};       ///< [B, T, Hv] or [B, T, 1]
+  View lambda{};     ///< [B, T, Hv] or [B, T, 1]
+  View x{};          ///< [B, T, Hk or Hv, K]: replaces the rule's x, and is never normalised
+
+  /// [N + 1], i32 or i64: the bounds of packed sequences, with B = 1. Tokens after the last bound
+  /// are padding: they are not read, and their outputs and gradients are zero.
+  View cu_seqlens{};
   RawGates raw{};
 
   Rule rule = Rule::automatic;
@@ -98,13 +112,15 @@ struct Inputs {
   /// Tokens [begin, end) of every row of the batch. Not for packed sequences.
   [[nodiscard]] Inputs tokens(Index begin, Index end) const {
     if (cu_seqlens) throw Error("cu_seqlens", "none, to cut tokens", to_string(cu_seqlens.shape));
-    Inputs part = *this;
-    for (View* tensor :
-         {&part.q, &part.k, &part.v, &part.log_decay, &part.beta, &part.lambda, &part.x,
-          &part.raw.decay, &part.raw.a, &part.raw.beta_logit, &part.raw.lambda_logit}) {
-      *tensor = tensor->slice(1, begin, end);
-    }
-    return part;
+    struct {
+      Inputs inputs;
+    } part{*this};
+    detail::for_each_tensor(
+        [&](const detail::Argument& argument, View& tensor) {
+          if (argument.is(detail::kPerToken)) tensor = tensor.slice(1, begin, end);
+        },
+        part);
+    return part.inputs;
   }
 
  private:
@@ -119,9 +135,11 @@ enum class Method : std::uint8_t {
   chunked,    ///< a chunk of tokens at a time, as matrix products
 };
 
+template <>
+inline constexpr auto detail::kWords<Method> = std::array{"auto", "recurrent", "chunked"};
+
 constexpr const char* name_of(Method method) {
-  constexpr const char* kNames[] = {"auto", "recurrent", "chunked"};
-  return kNames[static_cast<int>(method)];
+  return detail::kWords<Method>[static_cast<std::size_t>(method)];
 }
 
 /// The type of the arithmetic, and of the state during a call.
@@ -130,6 +148,9 @@ enum class Precision : std::uint8_t {
   f32,
   f64,
 };
+
+template <>
+inline constexpr auto detail::kWords<Precision> = std::array{"auto", "f32", "f64"};
 
 /// How to compute. For g ≤ 0, no option changes the result by more than rounding.
 struct Options {

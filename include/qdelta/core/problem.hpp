@@ -14,7 +14,7 @@ inline constexpr double kL2Epsilon = 1e-6;
 enum class XKind : std::uint8_t { none, key, key_and_query, given };
 
 /// How a stored number becomes a gate.
-enum class GateForm : std::uint8_t { plain, linear_decay, softplus_decay, logit };
+enum class GateForm : std::uint8_t { plain, linear_decay, softplus_decay, logit, bounded_decay };
 
 /// g, β or λ. Axes that the caller left out or broadcast have stride 0.
 struct Gate {
@@ -23,6 +23,7 @@ struct Gate {
   View a_log{};
   View dt_bias{};
   double ceiling = 1.0;
+  double lower_bound = 0.0;
 
   QDELTA_INLINE explicit operator bool() const { return static_cast<bool>(values); }
 
@@ -33,6 +34,11 @@ struct Gate {
       case GateForm::plain: return stored;
       case GateForm::linear_decay: return Real(::log(double{stored}));
       case GateForm::logit: return Real(ceiling / (1.0 + ::exp(-double{stored})));
+      case GateForm::bounded_decay: {
+        const double a = stored + (dt_bias ? dt_bias.get(head, key) : 0.0);
+        const double rate = a_log ? ::exp(a_log.get(head)) : 1.0;
+        return Real(lower_bound / (1.0 + ::exp(-rate * a)));
+      }
       default: {
         const double a = stored + (dt_bias ? dt_bias.get(head, key) : 0.0);
         const double softplus = (a > 0 ? a : 0.0) + ::log1p(::exp(-::fabs(a)));
@@ -42,7 +48,19 @@ struct Gate {
   }
 };
 
-/// Tokens [begin, end) of one row of the batch, and the entry of the states that they use.
+/// An entry of a tensor of i32 or i64.
+QDELTA_INLINE Index index_at(const View& indices, Index n, Index m = 0) {
+  const Index at = indices.offset(n, m);
+  return indices.dtype == DType::i32 ? static_cast<const std::int32_t*>(indices.data)[at]
+                                     : load<Index>(indices.data, DType::i64, at);
+}
+
+QDELTA_INLINE constexpr Index clamped(Index value, Index low, Index high) {
+  return min_of(max_of(value, low), high);
+}
+
+/// Tokens [begin, end) of one row of the batch, and their own entry of the states. Where the state
+/// is read and written is for `Problem::initial_slot` and `final_slot` to say.
 struct Sequence {
   Index row;
   Index begin;
@@ -70,11 +88,64 @@ struct Problem {
   MutableView final{}, snapshots{}, out{};
   Index snapshot_every = 1;
 
-  /// Trusts cu_seqlens and slots, which validation has read only if they are in host memory.
+  /// With `snapshot_slots`, `snapshots` is the final pool once for each sequence, [N, pool, ...].
+  View initial_slots{}, snapshot_slots{}, commit{};
+  Index padding_slot = -1;
+
+  // Validation cannot read indices in device memory. So whatever they hold, the functions below
+  // stay in bounds: tokens are clamped, and a slot outside its pool counts as negative.
+
   [[nodiscard]] QDELTA_INLINE Sequence sequence(Index n) const {
-    const Index slot = slots ? slots.get<Index>(n) : n;
-    if (!cu_seqlens) return {n, 0, shape.tokens, slot};
-    return {0, cu_seqlens.get<Index>(n), cu_seqlens.get<Index>(n + 1), slot};
+    if (!cu_seqlens) return {n, 0, shape.tokens, slot(n)};
+    const Index begin = clamped(index_at(cu_seqlens, n), 0, shape.tokens);
+    return {0, begin, clamped(index_at(cu_seqlens, n + 1), begin, shape.tokens), slot(n)};
+  }
+
+  /// The tokens after the last packed sequence, if any. Their outputs and gradients are zero.
+  [[nodiscard]] QDELTA_INLINE Sequence trailing_padding() const {
+    const Index begin = cu_seqlens ? index_at(cu_seqlens, shape.sequences) : shape.tokens;
+    return {0, clamped(begin, 0, shape.tokens), shape.tokens, -1};
+  }
+
+  /// `sequence(n).slot`: −1 for padding, which has zero output and reads and writes no state.
+  [[nodiscard]] QDELTA_INLINE Index slot(Index n) const {
+    return slots ? in_pool(index_at(slots, n), pool_size()) : n;
+  }
+
+  /// The entry of `initial`, if that is given, from which sequence n starts; −1 to start from zero.
+  [[nodiscard]] QDELTA_INLINE Index initial_slot(Index n) const {
+    const Index own = slot(n);
+    if (own < 0 || !initial_slots) return own;
+    return in_pool(index_at(initial_slots, n), initial.shape[0]);
+  }
+
+  /// After how many of its tokens sequence n has its final state.
+  [[nodiscard]] QDELTA_INLINE Index committed(Index n) const {
+    const Index length = sequence(n).length();
+    return commit ? clamped(index_at(commit, n), 0, length) : length;
+  }
+
+  /// The entry of `final`, if that is given, which gets that state; −1 if none does.
+  [[nodiscard]] QDELTA_INLINE Index final_slot(Index n) const {
+    return commit && committed(n) == 0 ? -1 : slot(n);
+  }
+
+  /// The state of sequence n after (m + 1) · snapshot_every tokens goes to snapshots[n, entry].
+  /// Returns that entry, or −1 if the state is not kept. It may be the row that n started from.
+  [[nodiscard]] QDELTA_INLINE Index snapshot_entry(Index n, Index m) const {
+    if (slot(n) < 0) return -1;
+    if (!snapshot_slots) return m < snapshots.shape[1] ? m : -1;
+    if (m >= snapshot_slots.shape[1]) return -1;
+    return in_pool(index_at(snapshot_slots, n, m), pool_size());
+  }
+
+  /// The number of states that `slots` and `snapshot_slots` choose from.
+  [[nodiscard]] QDELTA_INLINE Index pool_size() const {
+    return final ? final.shape[0] : initial.shape[0];
+  }
+
+  [[nodiscard]] QDELTA_INLINE Index in_pool(Index entry, Index size) const {
+    return entry >= 0 && entry < size && entry != padding_slot ? entry : -1;
   }
 
   /// The one of `few` heads that serves `head` of `many`.
@@ -112,5 +183,17 @@ struct BackwardProblem {
   OutputGradients given{};
   InputGradients wanted{};
 };
+
+/// Calls `visit(view)` once for each view of a Problem or a BackwardProblem, absent ones too.
+template <class AnyProblem, class Visit>
+void for_each_view(AnyProblem& problem, const Visit& visit) {
+  if constexpr (requires { problem.forward; }) for_each_view(problem.forward, visit);
+  tensor_table([&]<class Field>(const Argument& argument, auto, Field field) {
+    if constexpr (std::is_invocable_v<Field, AnyProblem&>) {
+      // A raw gate is held in the place of the gate that it stands in for.
+      if (!argument.is(kRawGate | kPerToken)) visit(field(problem));
+    }
+  });
+}
 
 }  // namespace qdelta::detail

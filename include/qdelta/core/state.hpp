@@ -11,6 +11,9 @@ enum class StateLayout : std::uint8_t {
   vk,  ///< [N, Hv, V, K], as in ggml, vLLM and FlashInfer
 };
 
+template <>
+inline constexpr auto detail::kWords<StateLayout> = std::array{"kv", "vk"};
+
 /// The shape of the states of a call.
 inline Dims state_shape(const Shape& shape, StateLayout layout = StateLayout::kv) {
   const bool kv = layout == StateLayout::kv;
@@ -32,6 +35,21 @@ struct States {
   /// (m + 1) · snapshot_every tokens. Entries past the end of a sequence are left alone.
   MutableView snapshots{};
   Index snapshot_every = 1;
+
+  /// [N], i32 or i64. Sequence n starts from this entry of `initial`, a pool of any size, or from
+  /// zero if it is negative. Sequences may share an entry, unless one of them writes it.
+  View initial_slots{};
+
+  /// [N, M], i32 or i64, with `slots` and in place of `snapshots`. Snapshot m of sequence n goes to
+  /// this entry of `final`, or nowhere if it is negative.
+  View snapshot_slots{};
+
+  /// [N], i32 or i64. The final state of sequence n is that after its first commit[n] tokens, and
+  /// is not written at all for 0. Outputs and snapshots still cover every token.
+  View commit{};
+
+  /// An entry of `slots`, `initial_slots` or `snapshot_slots` with this value counts as negative.
+  std::optional<Index> padding_slot{};
 };
 
 /// States in host memory that start at zero, and that each call continues in place.

@@ -9,7 +9,7 @@
 
 namespace qdelta {
 
-/// Memory on the executor's device, of at least `KernelReport::workspace_bytes`. It serves one call
+/// Memory on the executor's device, of at least `KernelChoice::workspace_bytes`. It serves one call
 /// at a time, and its contents do not matter before or after that call.
 struct Workspace {
   static constexpr Index kAlignment = 256;

@@ -31,7 +31,8 @@ class Head {
     const detail::Sequence sequence = problem.sequence(place.sequence);
     if (sequence.slot < 0) throw Error("sequence", "one with a state", "padding");
     tokens_ = detail::gather_head(problem, sequence, place.head);
-    initial_ = detail::gather_state(problem, problem.initial, sequence.slot, place.head);
+    initial_ = detail::gather_state(problem, problem.initial, problem.initial_slot(place.sequence),
+                                    place.head);
     for (Index reader = 0; reader < problem.query_group_size(); ++reader) {
       const Index head = problem.query_head(problem.output_head(place.head, reader));
       const View queries = detail::head_rows(problem.q, sequence, head);

@@ -50,7 +50,10 @@ void intervene(Where&& executor, const Inputs& in, const States& states, const M
                std::span<const Intervention> interventions, const Options& options = {}) {
   static_assert(std::remove_cvref_t<Where>::device == Device::cpu, "interventions run on the host");
   const detail::Problem problem = detail::validate(in, states, out, options);
-  detail::require_absent({"snapshots", states.snapshots}, "Head::state reads a changed run");
+  constexpr const char* kReason = "Head::state reads a changed run";
+  detail::require_absent({"snapshots", states.snapshots}, kReason);
+  detail::require_absent({"snapshot_slots", states.snapshot_slots}, kReason);
+  detail::require_absent({"commit", states.commit}, kReason);
   std::map<std::pair<Index, Index>, Head> heads;
   for (const auto& [place, change] : interventions) {
     change(heads.try_emplace({place.sequence, place.head}, problem, place).first->second);

@@ -81,17 +81,20 @@ reference::Head<Real> gather_head(const Problem& problem, const Sequence& sequen
   return h;
 }
 
-/// The K × V state at [slot, head] of `states`, or zeros if that is absent.
+/// The K × V state at [slot, head] of `states`, or zeros if that is absent or the slot negative.
 template <class Real = double>
 reference::Matrix<Real> gather_state(const Problem& problem, const View& states, Index slot,
                                      Index head) {
-  if (!states) return reference::Matrix<Real>::Zero(problem.shape.key_dim, problem.shape.value_dim);
+  if (!states || slot < 0) {
+    return reference::Matrix<Real>::Zero(problem.shape.key_dim, problem.shape.value_dim);
+  }
   return to_matrix<Real>(states.select(0, slot).select(0, head));
 }
 
 /// Calls `visit(n, head)` for each value head of each sequence n. Padding gets a zero output.
 template <class Visit>
 void for_each_head(const Problem& problem, const Visit& visit) {
+  write_padding(problem, problem.trailing_padding());
   for (Index n = 0; n < problem.shape.sequences; ++n) {
     const Sequence sequence = problem.sequence(n);
     if (sequence.slot < 0) {

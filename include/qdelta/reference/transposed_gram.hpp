@@ -48,22 +48,24 @@ struct TransposedGram {
     if (problem.options.method == Method::recurrent) {
       throw Error("method", "auto or chunked, because K Xᵀ is a chunk formula", "recurrent");
     }
-    detail::require_absent({"snapshots", problem.snapshots}, "K Xᵀ has no state inside a chunk");
-    detail::for_each_head(
-        problem, [&](Index n, Index head) { run_head<Real>(problem, problem.sequence(n), head); });
+    constexpr const char* kReason = "K Xᵀ has no state inside a chunk";
+    detail::require_absent({"snapshot_slots", problem.snapshot_slots}, kReason);
+    detail::require_absent({"snapshots", problem.snapshots}, kReason);
+    detail::require_absent({"commit", problem.commit}, kReason);
+    detail::for_each_head(problem, [&](Index n, Index head) { run_head<Real>(problem, n, head); });
   }
 
  private:
   template <class Real>
-  static void run_head(const detail::Problem& problem, const detail::Sequence& sequence,
-                       Index head) {
+  static void run_head(const detail::Problem& problem, Index n, Index head) {
+    const detail::Sequence sequence = problem.sequence(n);
     const Index size = problem.options.chunk > 0 ? problem.options.chunk : detail::kAuthorsChunk;
     reference::Matrix<Real> state;
-    for (Index reader = 0; reader < problem.query_group_size(); ++reader) {
-      state = detail::gather_state<Real>(problem, problem.initial, sequence.slot, head);
-      const auto inputs = detail::gather_head<Real>(problem, sequence, head, reader);
+    for (Index member = 0; member < problem.query_group_size(); ++member) {
+      state = detail::gather_state<Real>(problem, problem.initial, problem.initial_slot(n), head);
+      const auto inputs = detail::gather_head<Real>(problem, sequence, head, member);
       detail::scatter(detail::transposed_gram_chunked(inputs, state, size),
-                      detail::head_rows(problem.out, sequence, problem.output_head(head, reader)));
+                      detail::head_rows(problem.out, sequence, problem.output_head(head, member)));
     }
     detail::scatter(state, problem.final.select(0, sequence.slot).select(0, head));
   }

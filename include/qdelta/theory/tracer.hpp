@@ -23,11 +23,12 @@ class HeadTracer {
         key_moments_(Matrix::Zero(problem.shape.value_dim, problem.shape.value_dim)),
         query_moments_(key_moments_) {}
 
-  void follow(const Sequence& sequence) {
+  void follow(Index n) {
+    const Sequence sequence = problem_.sequence(n);
     if (sequence.slot < 0 || sequence.length() == 0) return;
     sequence_ = sequence;
     inputs_ = gather_head(problem_, sequence, head_);
-    state_ = gather_state(problem_, problem_.initial, sequence.slot, head_);
+    state_ = gather_state(problem_, problem_.initial, problem_.initial_slot(n), head_);
     // The theorem starts from x₀ = x₁ and v₀ = v₁.
     const double first_error = error_of(0).norm();
     running_ = {.error = first_error, .state = state_.norm()};
@@ -158,7 +159,7 @@ inline Trace trace(const Inputs& in, const States& states = {}) {
   }
   for (Index head = 0; head < shape.value_heads; ++head) {
     detail::HeadTracer tracer(problem, head, result);
-    for (Index n = 0; n < shape.sequences; ++n) tracer.follow(problem.sequence(n));
+    for (Index n = 0; n < shape.sequences; ++n) tracer.follow(n);
     tracer.record_energies();
   }
   return result;
