@@ -15,8 +15,8 @@ extern template void launch_backward<__nv_bfloat16>(const Queue&, const Backward
                                                     const BackwardPlan&);
 extern template void launch_backward<__half>(const Queue&, const BackwardProblem&,
                                              const BackwardPlan&);
-extern template void launch_spread<float>(const Queue&, const BackwardProblem&,
-                                          const Spread<float>&);
+extern template void launch_unfused_epilogue<float>(const Queue&, const BackwardProblem&,
+                                                    const UnfusedPlan<float>&);
 extern template void schedule_general<float>(const Queue&, const BackwardProblem&, Arena&);
 extern template void schedule_general<double>(const Queue&, const BackwardProblem&, Arena&);
 

@@ -7,7 +7,7 @@
 
 #include "qdelta/core/overlap.hpp"
 #include "qdelta/core/problem.hpp"
-#include "qdelta/cuda/gpu.hpp"
+#include "qdelta/cuda/arch/memory.hpp"
 
 namespace qdelta::runtime {
 

@@ -3,7 +3,7 @@
 
 #include "cuda/backend.hpp"
 #include "cuda/mirror.hpp"
-#include "qdelta/cuda/gpu.hpp"
+#include "qdelta/cuda/arch/device.hpp"
 
 namespace qdelta::runtime {
 namespace {

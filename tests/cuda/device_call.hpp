@@ -7,7 +7,7 @@
 
 #include "cuda/gpu.hpp"
 #include "properties/loss.hpp"
-#include "qdelta/cuda/gpu.hpp"
+#include "qdelta/cuda/arch/memory.hpp"
 
 namespace qdelta::test {
 

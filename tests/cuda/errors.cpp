@@ -1,6 +1,6 @@
 // What a user reads when there is no GPU to run on. These tests need none themselves.
 #include "cuda/backend.hpp"
-#include "qdelta/cuda/gpu.hpp"
+#include "qdelta/cuda/arch/memory.hpp"
 #include "support/test.hpp"
 
 namespace qdelta::test {

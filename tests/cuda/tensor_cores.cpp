@@ -63,7 +63,7 @@ TEST_CASE("a long sequence is cut into segments, whose maps compose", "[races]")
     recipe.initial_state = false;
     recipe.dtype = DType::f16;
   }
-  SECTION("with several readers") {
+  SECTION("with several query heads for each state") {
     recipe.rule = Rule::gdn;
     recipe.query_heads = 4;
   }
@@ -96,12 +96,12 @@ TEST_CASE("a NaN in a late segment leaves earlier outputs correct") {
   const Trial trial = tensor_core_trial(segmented_recipe());
   Case c = with_slow_forgetting(trial.recipe);
   const Results want = expected(c);
-  constexpr Index kSpoilt = 3001;
-  c.v.view().set(std::numeric_limits<double>::quiet_NaN(), 0, kSpoilt, 1, 20);
+  constexpr Index kNaNToken = 3001;
+  c.v.view().set(std::numeric_limits<double>::quiet_NaN(), 0, kNaNToken, 1, 20);
   const Results got = trial.run(c);
-  trial.check_close(got.out.view().slice(1, 0, kSpoilt), want.out.view().slice(1, 0, kSpoilt));
+  trial.check_close(got.out.view().slice(1, 0, kNaNToken), want.out.view().slice(1, 0, kNaNToken));
   trial.check_close(got.out.view().slice(3, 0, 20), want.out.view().slice(3, 0, 20));
-  CHECK(std::isnan(got.out.view().get(0, kSpoilt, 1, 20)));
+  CHECK(std::isnan(got.out.view().get(0, kNaNToken, 1, 20)));
 }
 
 TEST_CASE("a state too large for fp16 is still right") {

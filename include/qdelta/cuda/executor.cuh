@@ -57,7 +57,7 @@ class Cuda {
   }
 
   detail::gpu::Queue queue_;
-  detail::gpu::Workspace workspace_;
+  detail::gpu::OwnedWorkspace workspace_;
 };
 
 }  // namespace qdelta

@@ -1,85 +1,89 @@
-// The five products of a chunk that sum over the columns of S, on tensor cores. Once the sweeps
-// have run, no chunk depends on another, so each block works through a list of them.
+// The five products of a chunk that sum over the columns of S, on tensor cores. Once the scans have
+// run, no chunk depends on another, so this is a persistent kernel with a choice of epilogue.
 #pragma once
 
-#include "qdelta/cuda/plan.cuh"
-#include "qdelta/cuda/ring.cuh"
-#include "qdelta/cuda/rows.cuh"
+#include "qdelta/cuda/chunk/plan.cuh"
+#include "qdelta/cuda/tile/pipeline.cuh"
+#include "qdelta/cuda/tile/tile_loader.cuh"
+#include "qdelta/cuda/tile/warpgroup.cuh"
 
 namespace qdelta::detail::gpu {
 
-/// Two warpgroups compute, each for one panel of keys. Of a third, one warp feeds them, and the
-/// others may serve them.
+/// Two consumer warpgroups, each for one panel of keys. In a third, one warp is the producer, and
+/// the epilogue may use the others.
 inline constexpr int kProductThreads = 2 * kWarpgroup;
-inline constexpr int kSlabKeys = 2 * kPanel;
+inline constexpr int kKeyTile = 2 * kPanel;
 
-/// What the sweeps have left, and how it is dealt out.
-struct Tape {
-  Mapped<const void> d_out, d_v, u;
+/// What the scans have written, and how it is divided into tasks.
+struct ScanResults {
+  TmaTensor<const void> d_out, d_v, u;
   Plan replay, reverse;
-  Ring ring;
-  unsigned groups;   ///< of value heads that a block takes together
-  unsigned members;  ///< in each
-  unsigned slabs;    ///< of `kSlabKeys` keys
+  Pipeline pipeline;
+  unsigned groups;     ///< of value heads that a block takes together
+  unsigned members;    ///< in each
+  unsigned key_tiles;  ///< of `kKeyTile` keys
 
-  [[nodiscard]] QDELTA_INLINE Index tasks() const { return replay.chunks.count * groups * slabs; }
+  [[nodiscard]] QDELTA_INLINE Index tasks() const {
+    return replay.chunks.count * groups * key_tiles;
+  }
 };
 
-/// One chunk, one group of heads and one slab of keys. A negative slot means that there is none.
+/// One chunk, one group of heads and one tile of keys. A negative slot means that there is none.
 struct Task {
   Sequence chunk{0, 0, 0, -1};
-  int group = 0, slab = 0, number = 0;
+  int group = 0, key_tile = 0, number = 0;
 
   Task() = default;
-  QDELTA_DEVICE Task(const Problem& p, const Tape& tape, unsigned task) {
-    const ChunkJob job(p, tape.replay.chunks, tape.groups, task / tape.slabs);
+  QDELTA_DEVICE Task(const Problem& p, const ScanResults& scanned, unsigned task) {
+    const ChunkJob job(p, scanned.replay.chunks, scanned.groups, task / scanned.key_tiles);
     chunk = job.chunk;
     group = job.head;
-    slab = static_cast<int>(task % tape.slabs);
-    number = static_cast<int>(task / tape.slabs / tape.groups);
+    key_tile = static_cast<int>(task % scanned.key_tiles);
+    number = static_cast<int>(task / scanned.key_tiles / scanned.groups);
   }
 
-  [[nodiscard]] QDELTA_DEVICE int head(const Problem& p, const Tape& tape, int member) const {
-    return p.head_map == HeadMap::tiled ? member * tape.groups + group
-                                        : group * tape.members + member;
+  [[nodiscard]] QDELTA_DEVICE int head(const Problem& p, const ScanResults& scanned,
+                                       int member) const {
+    return p.head_map == HeadMap::tiled ? member * scanned.groups + group
+                                        : group * scanned.members + member;
   }
-  [[nodiscard]] QDELTA_DEVICE int record(const Problem& p, int head) const {
+  [[nodiscard]] QDELTA_DEVICE int chunk_head(const Problem& p, int head) const {
     return number * static_cast<int>(p.shape.value_heads) + head;
   }
   /// 2, or 1 if the keys end before the second.
-  [[nodiscard]] QDELTA_DEVICE int panels(const Tape& tape) const {
-    return min(tape.replay.key_panels - 2 * slab, 2);
+  [[nodiscard]] QDELTA_DEVICE int panels(const ScanResults& scanned) const {
+    return min(scanned.replay.key_panels - 2 * key_tile, 2);
   }
 };
 
-/// Those of this block.
+/// Visits the tasks of this block.
 template <class Visit>
-QDELTA_DEVICE void for_each_task(const Problem& p, const Tape& tape, Visit visit) {
-  for (unsigned number = blockIdx.x; number < tape.tasks(); number += gridDim.x) {
-    const Task task(p, tape, number);
+QDELTA_DEVICE void for_each_task(const Problem& p, const ScanResults& scanned, Visit visit) {
+  for (unsigned number = blockIdx.x; number < scanned.tasks(); number += gridDim.x) {
+    const Task task(p, scanned, number);
     if (task.chunk.slot >= 0) visit(task);
   }
 }
 
 inline constexpr int kColumnsBytes = 7 * kPanelBytes;
 
-/// A place in the ring: 64 columns of dO, dV and U, and of a slab of S and G.
+/// A stage holds 64 columns of dO, dV and U, and of a key tile of S and G.
 template <class T>
-struct Columns : Slot {
+struct ProductStage : PipelineStage {
   [[nodiscard]] QDELTA_DEVICE Tile<T> d_out() const { return {base()}; }
   [[nodiscard]] QDELTA_DEVICE Tile<T> d_v() const { return {base() + kPanelBytes}; }
   [[nodiscard]] QDELTA_DEVICE Tile<T> u() const { return {base() + 2 * kPanelBytes}; }
-  [[nodiscard]] QDELTA_DEVICE Sheet<T> s(int panel) const {
+  [[nodiscard]] QDELTA_DEVICE FragmentTile<T> s(int panel) const {
     return {base() + (3 + panel) * kPanelBytes};
   }
-  [[nodiscard]] QDELTA_DEVICE Sheet<T> g(int panel) const { return s(2 + panel); }
+  [[nodiscard]] QDELTA_DEVICE FragmentTile<T> g(int panel) const { return s(2 + panel); }
 };
 
-/// A warp's place: its 16 tokens, and its warpgroup's panel of keys and half of the chunk's tokens.
-struct Seat {
+/// A consumer warp's 16 tokens, and its warpgroup's panel of keys and half of the chunk's tokens.
+struct WarpPosition {
   int row, side;
 
-  QDELTA_DEVICE static Seat own() {
+  QDELTA_DEVICE static WarpPosition own() {
     const int warp = warp_uniform(threadIdx.x / kWarp);
     return {16 * (warp % 4), warp / 4};
   }
@@ -92,30 +96,30 @@ struct Products {
   float g_s[2];                    ///< row sums of G ⊙ S, in the lanes that are on the diagonal
 
   template <class T>
-  QDELTA_DEVICE void add(const Columns<T>& in, const Seat& seat, int panel) {
+  QDELTA_DEVICE void add(const ProductStage<T>& in, const WarpPosition& position, int panel) {
     using warpgroup::Over;
     Block states{};
-    warpgroup::begin(out_s, v_s, u_g, out_u, v_u);
+    warpgroup::fence(out_s, v_s, u_g, out_u, v_u);
 #pragma unroll
     for (int column = 0; column < kPanel; column += 16) {
-      Fragment<T> d_out = in.d_out().load(seat.row, column);
-      Fragment<T> d_v = in.d_v().load(seat.row, column);
-      Fragment<T> u = in.u().load(seat.row, column);
-      warpgroup::begin(d_out, d_v, u);
+      Fragment<T> d_out = in.d_out().load(position.row, column);
+      Fragment<T> d_v = in.d_v().load(position.row, column);
+      Fragment<T> u = in.u().load(position.row, column);
+      warpgroup::fence(d_out, d_v, u);
       warpgroup::multiply(out_s, d_out, in.s(panel), column);
       warpgroup::multiply(v_s, d_v, in.s(panel), column);
       warpgroup::multiply(u_g, u, in.g(panel), column);
-      warpgroup::multiply<2, Over::columns>(out_u, d_out, in.u(), 32 * seat.side, column);
-      warpgroup::multiply<2, Over::columns>(v_u, d_v, in.u(), 32 * seat.side, column);
-      warpgroup::end();
-      warpgroup::finish<1>();
+      warpgroup::multiply<2, Over::columns>(out_u, d_out, in.u(), 32 * position.side, column);
+      warpgroup::multiply<2, Over::columns>(v_u, d_v, in.u(), 32 * position.side, column);
+      warpgroup::commit();
+      warpgroup::wait<1>();
     }
 #pragma unroll
     for (int column = 0; column < kPanel; column += 16) {
-      multiply_add(states, in.g(panel).load_transposed(column, seat.row),
-                   in.s(panel).load_transposed(column, seat.row));
+      multiply_add(states, in.g(panel).load_transposed(column, position.row),
+                   in.s(panel).load_transposed(column, position.row));
     }
-    warpgroup::finish(out_s, v_s, u_g, out_u, v_u);
+    warpgroup::wait(out_s, v_s, u_g, out_u, v_u);
     const bool odd = Block::row(0) % 2 != 0;
     if (!holds_diagonal()) return;
     g_s[0] += odd ? states[1] : states[0];
@@ -126,86 +130,87 @@ struct Products {
 };
 
 template <class T>
-QDELTA_DEVICE void feed_columns(const Problem& p, const Tape& tape) {
-  if (lane_id() >= Mover<kWarp>::kThreads) return;
-  Columns<T> stage{{tape.ring}};
-  for_each_task(p, tape, [&](const Task& task) {
-    const int skipped = 2 * task.slab * kPanelBytes;
-    const int bytes = task.panels(tape) * kPanelBytes;
-    for (int member = 0; member < tape.members; ++member) {
-      const int head = task.head(p, tape, member);
-      const int record = task.record(p, head);
-      for (int panel = 0; panel < tape.replay.value_panels; ++panel, stage.advance()) {
-        const Mover<kWarp> mover{p, stage.full()};
-        const Place place{task.chunk, head, kPanel * panel, 1};
-        stage.done().wait(stage.parity ^ 1);  // passes at once on the first lap
-        mover.load(stage.d_out(), tape.d_out, place);
-        mover.load(stage.d_v(), tape.d_v, place);
-        mover.load(stage.u(), tape.u, place);
-        mover.load(stage.s(0).base, tape.replay.checkpoint(record, panel) + skipped, bytes);
-        mover.load(stage.g(0).base, tape.reverse.checkpoint(record, panel) + skipped, bytes);
-        mover.announce(3 * kPanelBytes + 2 * bytes);
+QDELTA_DEVICE void produce_columns(const Problem& p, const ScanResults& scanned) {
+  if (lane_id() >= TileLoader<kWarp>::kThreads) return;
+  ProductStage<T> stage{{scanned.pipeline}};
+  for_each_task(p, scanned, [&](const Task& task) {
+    const int skipped = 2 * task.key_tile * kPanelBytes;
+    const int bytes = task.panels(scanned) * kPanelBytes;
+    for (int member = 0; member < scanned.members; ++member) {
+      const int head = task.head(p, scanned, member);
+      const int chunk_head = task.chunk_head(p, head);
+      for (int panel = 0; panel < scanned.replay.value_panels; ++panel, stage.advance()) {
+        const TileLoader<kWarp> loader{p, stage.full()};
+        const TileCoordinates where{task.chunk, head, kPanel * panel, 1};
+        stage.empty().wait(stage.phase ^ 1);  // passes at once in the first phase
+        loader.load(stage.d_out(), scanned.d_out, where);
+        loader.load(stage.d_v(), scanned.d_v, where);
+        loader.load(stage.u(), scanned.u, where);
+        loader.load(stage.s(0).base, scanned.replay.checkpoint(chunk_head, panel) + skipped, bytes);
+        loader.load(stage.g(0).base, scanned.reverse.checkpoint(chunk_head, panel) + skipped,
+                    bytes);
+        loader.commit(3 * kPanelBytes + 2 * bytes);
       }
     }
   });
-  ptx::wait_for_copies();
+  ptx::cp_async_wait_all();
 }
 
-/// A `Use` is handed the products of each head of a task, and then finishes it.
-template <class T, class Use>
-QDELTA_DEVICE void use_products(const Problem& p, const Tape& tape,
-                                const typename Use::Results& results) {
-  const Seat seat = Seat::own();
-  Columns<T> stage{{tape.ring}};
-  Use use{p, tape, results, seat};
-  for_each_task(p, tape, [&](const Task& task) {
+/// The epilogue gets the products of each head of a task, and then ends the task.
+template <class T, class Epilogue>
+QDELTA_DEVICE void consume_columns(const Problem& p, const ScanResults& scanned,
+                                   const typename Epilogue::Results& results) {
+  const WarpPosition position = WarpPosition::own();
+  ProductStage<T> stage{{scanned.pipeline}};
+  Epilogue epilogue{p, scanned, results, position};
+  for_each_task(p, scanned, [&](const Task& task) {
     // A warpgroup without keys repeats the other's, so that its numbers are finite.
-    const int panel = min(seat.side, task.panels(tape) - 1);
-    use.begin();
-    for (int member = 0; member < tape.members; ++member) {
+    const int panel = min(position.side, task.panels(scanned) - 1);
+    epilogue.begin_task();
+    for (int member = 0; member < scanned.members; ++member) {
       Products products{};
 #pragma unroll 1
-      for (int left = tape.replay.value_panels; left > 0; --left, stage.advance()) {
-        stage.full().wait(stage.parity);
-        products.add(stage, seat, panel);
-        stage.done().arrive();
+      for (int left = scanned.replay.value_panels; left > 0; --left, stage.advance()) {
+        stage.full().wait(stage.phase);
+        products.add(stage, position, panel);
+        stage.empty().arrive();
       }
-      use.take(task, products);
+      epilogue.add_head(task, products);
     }
-    use.finish();
+    epilogue.end_task();
   });
 }
 
-template <class T, class Use>
+template <class T, class Epilogue>
 __global__ void __launch_bounds__(kProductThreads + kWarpgroup, 1)
-    products_kernel(const __grid_constant__ Problem p, const __grid_constant__ Tape tape,
-                    const __grid_constant__ typename Use::Results results) {
-  Use::open(tape);
-  open_ring(tape.ring, Mover<kWarp>::kThreads, kProductThreads);
-  ptx::follow_previous_kernel();
-  const int helper = warp_uniform(threadIdx.x / kWarp) - kProductThreads / kWarp;
-  if (helper < 0) {
-    ptx::resize_registers<232>();
-    use_products<T, Use>(p, tape, results);
+    products_kernel(const __grid_constant__ Problem p, const __grid_constant__ ScanResults scanned,
+                    const __grid_constant__ typename Epilogue::Results results) {
+  Epilogue::init_barriers(scanned);
+  init_pipeline(scanned.pipeline, TileLoader<kWarp>::kThreads, kProductThreads);
+  ptx::wait_for_previous_grid();
+  const int helper_warp = warp_uniform(threadIdx.x / kWarp) - kProductThreads / kWarp;
+  if (helper_warp < 0) {
+    ptx::setmaxnreg<232>();
+    consume_columns<T, Epilogue>(p, scanned, results);
   } else {
-    ptx::resize_registers<40>();
-    if (helper == 0) feed_columns<T>(p, tape);
-    Use::serve(p, tape, results, helper);
+    ptx::setmaxnreg<40>();
+    if (helper_warp == 0) produce_columns<T>(p, scanned);
+    Epilogue::run_helper_warp(p, scanned, results, helper_warp);
   }
 }
 
-/// The ring that fits beside what a `Use` keeps in shared memory.
-inline Ring products_ring(const Gpu& gpu, int other_bytes) {
-  return Ring::within(gpu.shared_bytes - 1024 - other_bytes, kColumnsBytes);
+/// The pipeline that fits beside the epilogue's shared storage.
+inline Pipeline products_pipeline(const Gpu& gpu, int other_bytes) {
+  return Pipeline::within(gpu.shared_bytes - 1024 - other_bytes, kColumnsBytes);
 }
 
-template <class T, class Use>
-void launch_products(const Queue& queue, const Problem& p, Tape tape,
-                     const typename Use::Results& results) {
-  tape.ring = products_ring(queue.gpu, Use::kSharedBytes);
-  const Grid grid{min_of(tape.tasks(), queue.gpu.multiprocessors), kProductThreads + kWarpgroup,
-                  tape.ring.end() + Use::kSharedBytes};
-  launch(queue, products_kernel<T, Use>, grid, p, tape, results);
+template <class T, class Epilogue>
+void launch_products(const Queue& queue, const Problem& p, ScanResults scanned,
+                     const typename Epilogue::Results& results) {
+  scanned.pipeline = products_pipeline(queue.gpu, Epilogue::kSharedBytes);
+  const Grid grid{min_of(scanned.tasks(), queue.gpu.multiprocessors), kProductThreads + kWarpgroup,
+                  scanned.pipeline.end() + Epilogue::kSharedBytes};
+  launch(queue, products_kernel<T, Epilogue>, grid, p, scanned, results);
 }
 
 }  // namespace qdelta::detail::gpu

@@ -6,7 +6,7 @@
 
 namespace qdelta::detail::gpu {
 
-/// Deals out the arena, and launches unless that only counts. A template, so that only programs
+/// Divides the arena, and launches unless that only counts. A template, so that only programs
 /// with a backward pass compile its kernels.
 template <std::same_as<BackwardProblem> Backward>
 void schedule(const Queue& queue, const Backward& b, Arena& arena) {

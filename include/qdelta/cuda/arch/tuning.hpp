@@ -1,0 +1,98 @@
+// Every size and threshold that was chosen by measurement, and how a call is cut into blocks.
+#pragma once
+
+#include <initializer_list>
+
+#include "qdelta/core/config.hpp"
+
+namespace qdelta::detail::gpu {
+
+/// Tokens per chunk.
+inline constexpr int kChunk = 64;
+/// The columns of a panel in shared memory, and the columns of S that a warpgroup holds.
+inline constexpr int kPanel = 64;
+/// The columns of S that one warp holds.
+inline constexpr int kWarpColumns = 16;
+/// The largest K whose state fits in registers.
+inline constexpr int kMaxKeys = 256;
+/// Shorter sequences take the token loop.
+inline constexpr Index kShortestChunked = 16;
+/// The most stages of a pipeline in shared memory.
+inline constexpr int kMaxStages = 4;
+/// The largest K of the decode kernel, and its warps per block for each layout of the state.
+inline constexpr int kMaxDecodeKeys = 128;
+inline constexpr int kDecodeWarpsKv = 2;
+inline constexpr int kDecodeWarpsVk = 1;
+/// Groups of four columns of S in one of those warps.
+inline constexpr int kDecodeSideKv = 4;
+inline constexpr int kDecodeSideVk = 2;
+/// Warps per block of the token loop.
+inline constexpr int kStepWarps = 2;
+/// T = (I + A)⁻¹ is kept to twice the precision in a chunk where the squares off its diagonal sum
+/// to more than this for each token.
+inline constexpr float kIllConditioned = 0.5F;
+/// Warps per block of the kernel that prepares the WY factors.
+inline constexpr int kPrepareWarps = 4;
+
+/// Times of the state scan. The unit is one chunk by a warpgroup that has an SM to itself.
+struct Costs {
+  double paired_chunk = 1.5;  ///< a chunk by two warpgroups that share one
+  double scan = 8;            ///< starting and ending a block
+  double segment_map = 3;     ///< applying one segment's affine map
+};
+inline constexpr Costs kCosts;
+inline constexpr Index kMaxSegments = 64;
+
+/// How much of the state scan a GPU can run at once.
+struct Capacity {
+  int multiprocessors;
+  int warpgroups;  ///< per block
+};
+
+/// The first `paired` states get blocks of two warpgroups, and the others blocks of one.
+struct ScanBlocks {
+  Index paired;
+  double time;
+};
+
+/// The fastest way to scan `states`, each `panels` wide, over `chunks`. With `mixed`, when the last
+/// wave would leave SMs idle, its blocks may use one warpgroup instead of two.
+inline ScanBlocks plan_scan_blocks(const Capacity& gpu, Index states, Index panels, Index chunks,
+                                   bool mixed = false) {
+  const Index pairs = ceil_div(panels, 2);
+  const auto with = [&](Index paired) {
+    const auto time = [&](Index blocks, double per_chunk) {
+      return double(ceil_div(blocks, gpu.multiprocessors)) *
+             (double(chunks) * per_chunk + kCosts.scan);
+    };
+    return ScanBlocks{
+        paired, time(paired * pairs, kCosts.paired_chunk) + time((states - paired) * panels, 1)};
+  };
+  ScanBlocks best = with(0);
+  const Index whole_waves = states * pairs / gpu.multiprocessors * gpu.multiprocessors / pairs;
+  for (const Index paired : {states, mixed ? whole_waves : states}) {
+    if (gpu.warpgroups > 1 && with(paired).time < best.time) best = with(paired);
+  }
+  return best;
+}
+
+/// Into how many segments the context-parallel scan cuts each sequence. Cutting costs a second scan
+/// that is K columns wider, so it pays only where most SMs would otherwise be idle.
+inline Index plan_segments(const Capacity& gpu, Index states, Index key_panels, Index value_panels,
+                           Index chunks) {
+  Index best = 1;
+  double least = plan_scan_blocks(gpu, states, value_panels, chunks).time;
+  for (Index count = 2; count <= min_of(kMaxSegments, gpu.multiprocessors / states); ++count) {
+    const Index each = ceil_div(chunks, count);
+    const double time =
+        plan_scan_blocks(gpu, states * (count - 1), value_panels + key_panels, each).time +
+        kCosts.scan + kCosts.segment_map * double(count - 1) +
+        plan_scan_blocks(gpu, states * count, value_panels, each).time;
+    if (time >= least) continue;
+    best = count;
+    least = time;
+  }
+  return best;
+}
+
+}  // namespace qdelta::detail::gpu

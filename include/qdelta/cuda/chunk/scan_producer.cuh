@@ -1,0 +1,145 @@
+// The work of a block of the state scan, the stages of its pipeline, and its producer warp.
+#pragma once
+
+#include "qdelta/cuda/chunk/plan.cuh"
+#include "qdelta/cuda/common/heads.cuh"
+#include "qdelta/cuda/tile/pipeline.cuh"
+#include "qdelta/cuda/tile/tile_loader.cuh"
+
+namespace qdelta::detail::gpu {
+
+/// One launch of the state scan.
+struct ScanConfig {
+  TmaVectors vectors;
+  TmaTensor<const void> v;
+  TmaTensor<void> out;
+  bool x_is_k;
+  bool maps;               ///< computes each segment's M and N, and no outputs
+  int panels;              ///< of each state
+  unsigned paired_states;  ///< the first states get blocks of two warpgroups
+  Pipeline pipeline;
+
+  [[nodiscard]] QDELTA_INLINE unsigned pairs() const { return (panels + 1) / 2; }
+  [[nodiscard]] QDELTA_INLINE unsigned paired_blocks() const { return paired_states * pairs(); }
+  [[nodiscard]] QDELTA_DEVICE int warpgroups(unsigned block) const {
+    return block < paired_blocks() ? 2 : 1;
+  }
+};
+
+/// What one block does: some columns of one head, over one segment.
+template <ScanKind kKind>
+struct ScanJob {
+  static constexpr bool kReversed = kKind == ScanKind::reverse;
+  ChunkIndex entry;  ///< its index counts segments in the order of the scan
+  Sequence whole, segment;
+  int head;
+  int first_column;
+  int warpgroups;
+
+  /// Returns whether the block has anything to do.
+  QDELTA_DEVICE bool find(const Problem& p, const Plan& plan, const ScanConfig& config,
+                          unsigned block) {
+    const auto value_heads = static_cast<unsigned>(p.shape.value_heads);
+    warpgroups = config.warpgroups(block);
+    const bool paired = warpgroups == 2;
+    const unsigned number = paired ? block : block - config.paired_blocks();
+    const unsigned each = paired ? config.pairs() : config.panels;
+    const unsigned state = number / each + (paired ? 0 : config.paired_states);
+    entry = plan.segments.at(p, state / value_heads);
+    if (entry.sequence < 0) return false;
+    whole = clamped_sequence(p, entry.sequence);
+    const Index index = kReversed ? plan.segments.in(whole)-1 - entry.index : entry.index;
+    segment = plan.segments.cut(whole, static_cast<int>(index));
+    head = static_cast<int>(state % value_heads);
+    first_column = static_cast<int>(number % each) * warpgroups * kPanel;
+    return whole.slot >= 0 && !(config.maps && is_last());
+  }
+
+  [[nodiscard]] QDELTA_DEVICE bool is_last() const {
+    return kReversed ? segment.begin == whole.begin : segment.end == whole.end;
+  }
+  [[nodiscard]] QDELTA_DEVICE int chunks() const {
+    return static_cast<int>(ceil_div(segment.length(), kChunk));
+  }
+  /// The c-th in the order of the scan.
+  [[nodiscard]] QDELTA_DEVICE Sequence chunk(int c) const {
+    const Index begin = segment.begin + Index{kReversed ? chunks() - 1 - c : c} * kChunk;
+    return {segment.row, begin, min_of(begin + kChunk, segment.end), segment.slot};
+  }
+  /// The first one's index in a [chunks, Hv] array, and the step to the next.
+  [[nodiscard]] QDELTA_DEVICE int first_chunk_head(const Problem& p) const {
+    const Index number = entry.first_chunk + (chunk(0).begin - whole.begin) / kChunk;
+    return static_cast<int>(number * p.shape.value_heads + head);
+  }
+  QDELTA_DEVICE static int chunk_head_step(const Problem& p) {
+    return static_cast<int>(kReversed ? -p.shape.value_heads : p.shape.value_heads);
+  }
+};
+
+inline constexpr int kWyStageBytes = static_cast<int>(round_up(sizeof(WyFactors), 1024));
+
+/// A stage holds the WY factors; X and Q, panel by panel, so that they are one operand of 128 rows;
+/// K if that is not X; and a panel of V for each warpgroup.
+template <class T, int kPanels>
+struct ScanStage : PipelineStage {
+  static constexpr int kTileBytes = kPanels * kPanelBytes;
+  const ScanConfig& config;
+
+  QDELTA_DEVICE explicit ScanStage(const ScanConfig& config)
+      : PipelineStage{config.pipeline}, config(config) {}
+
+  [[nodiscard]] QDELTA_DEVICE WyFactors& wy() const {
+    return *reinterpret_cast<WyFactors*>(base());
+  }
+  [[nodiscard]] QDELTA_DEVICE Vectors<T> vectors() const {
+    std::byte* const x = base() + kWyStageBytes;
+    const Tile<T> own_k{x + 2 * kTileBytes, kPanelBytes};
+    const Tile<T> first{x, 2 * kPanelBytes};
+    return {first, {x + kPanelBytes, 2 * kPanelBytes}, config.x_is_k ? first : own_k};
+  }
+  [[nodiscard]] QDELTA_DEVICE Tile<T> values(int warpgroup = 0) const {
+    return {base() + kWyStageBytes + (config.x_is_k ? 2 : 3) * kTileBytes +
+            warpgroup * kPanelBytes};
+  }
+};
+
+using ScanLoader = TileLoader<kWarpgroup>;
+
+/// Whenever the consumers release a stage, stores its outputs and loads a later chunk into it.
+template <class T, int kPanels, ScanKind kKind>
+QDELTA_DEVICE void produce(const Problem& p, const Plan& plan, const ScanConfig& config,
+                           const ScanJob<kKind>& job) {
+  if (threadIdx.x >= ScanLoader::kThreads) return;
+  Heads heads(p, job.head, plan.member);
+  if (p.decay == Decay::per_key) heads.x = heads.query = heads.key = job.head;
+  const int bytes =
+      plan.wy_bytes + ((config.x_is_k ? 2 : 3) * kPanels + job.warpgroups) * kPanelBytes;
+  int chunk_head = job.first_chunk_head(p);
+  ScanStage<T, kPanels> stage{config};
+  for (int c = 0; c < job.chunks() + config.pipeline.stages; ++c, stage.advance()) {
+    const ScanLoader loader{p, stage.full()};
+    if (c >= config.pipeline.stages) {
+      stage.empty().wait(stage.phase ^ 1);
+      if (!config.maps) {
+        loader.store(
+            stage.values(), config.out,
+            {job.chunk(c - config.pipeline.stages), heads.out, job.first_column, job.warpgroups});
+      }
+    }
+    if (c >= job.chunks()) continue;
+    const Sequence chunk = job.chunk(c);
+    const Vectors<T> vectors = stage.vectors();
+    loader.load(&stage.wy(), &plan.wy(chunk_head), plan.wy_bytes);
+    loader.load(vectors.q, config.vectors.q, {chunk, heads.query, 0, kPanels});
+    loader.load(vectors.k, config.vectors.k, {chunk, heads.key, 0, kPanels});
+    if (!config.x_is_k) loader.load(vectors.x, config.vectors.x, {chunk, heads.x, 0, kPanels});
+    ScanLoader::wait_for_stores();
+    // The columns of M lie past the end of V, so they get the zeros that they need.
+    loader.load(stage.values(), config.v, {chunk, job.head, job.first_column, job.warpgroups});
+    loader.commit(bytes);
+    chunk_head += job.chunk_head_step(p);
+  }
+  ScanLoader::wait_for_stores();
+}
+
+}  // namespace qdelta::detail::gpu

@@ -1,0 +1,128 @@
+// The tile loader, which moves the rows of a chunk between a [B, T, H, D] tensor and a tile. Tokens
+// past the chunk's end and columns past D arrive as zeros, and are not written back.
+#pragma once
+
+#include <cuda.h>
+
+#include "qdelta/cuda/tile/shared_tile.cuh"
+#include "qdelta/cuda/tile/tensor_map.cuh"
+
+namespace qdelta::detail::gpu {
+
+/// Which panels of which rows.
+struct TileCoordinates {
+  const Sequence& chunk;
+  int head;
+  int column;
+  int panels;
+};
+
+/// Calls `move(address in the tile, address in the tensor, whether that exists)` for each of this
+/// thread's 16-byte vectors.
+template <int kThreads, class T, class Void, class Move>
+QDELTA_DEVICE void for_each_vector(Tile<T> tile, const BasicView<Void>& tensor,
+                                   const TileCoordinates& where, Move move) {
+  using Element = std::conditional_t<std::is_const_v<Void>, const T, T>;
+  const int row = static_cast<int>(threadIdx.x % kThreads / 8);
+  const auto rows = static_cast<int>(where.chunk.length());
+  for (int column = threadIdx.x % 8 * 8; column < where.panels * kPanel; column += kPanel) {
+    Element* vector = static_cast<Element*>(tensor.data) + where.column + column +
+                      tensor.offset(where.chunk.row, where.chunk.begin + row, where.head);
+    const bool inside = where.column + column < tensor.shape[3];
+#pragma unroll 4
+    for (int step = 0; step < kChunk; step += kThreads / 8) {
+      move(tile.at(0, column, row + step, 0), vector + step * tensor.strides[1],
+           inside && row + step < rows);
+    }
+  }
+}
+
+template <int kThreads, class T>
+QDELTA_DEVICE void copy_rows_in(Tile<T> tile, const View& tensor, const TileCoordinates& where) {
+  for_each_vector<kThreads>(tile, tensor, where, [&](void* to, const void* from, bool exists) {
+    ptx::cp_async(to, exists ? from : tensor.data, exists);
+  });
+}
+
+template <int kThreads, class T>
+QDELTA_DEVICE void copy_rows_out(Tile<T> tile, const MutableView& tensor,
+                                 const TileCoordinates& where) {
+  for_each_vector<kThreads>(tile, tensor, where, [](const void* from, void* to, bool exists) {
+    if (exists) *static_cast<uint4*>(to) = *static_cast<const uint4*>(from);
+  });
+}
+
+#if QDELTA_HOPPER
+
+/// Loads that complete on an mbarrier, and stores. Of the `kAvailable` threads, one issues them to
+/// TMA.
+template <int kAvailable>
+struct TileLoader {
+  static constexpr int kThreads = 1;
+  const Problem& p;
+  ptx::Mbarrier& full;
+
+  template <class T>
+  QDELTA_DEVICE void load(Tile<T> tile, const TmaTensor<const void>& from,
+                          const TileCoordinates& where) const {
+    for_each_box(tile, where,
+                 [&](void* to, const auto& at) { ptx::tma_load(to, from.map, at, full); });
+  }
+  QDELTA_DEVICE void load(void* to, const void* from, int bytes) const {
+    ptx::tma_load_bytes(to, from, bytes, full);
+  }
+  template <class T>
+  QDELTA_DEVICE void store(Tile<T> tile, const TmaTensor<void>& to,
+                           const TileCoordinates& where) const {
+    ptx::fence_async_proxy();
+    for_each_box(tile, where,
+                 [&](void* from, const auto& at) { ptx::tma_store(from, to.map, at); });
+  }
+  /// Follows the loads. The barrier's phase completes when all their bytes have arrived.
+  QDELTA_DEVICE void commit(int bytes) const { full.arrive_expect_tx(bytes); }
+  QDELTA_DEVICE static void wait_for_stores() { ptx::tma_store_wait(); }
+
+ private:
+  template <class T, class Move>
+  QDELTA_DEVICE void for_each_box(Tile<T> tile, const TileCoordinates& where, Move move) const {
+    const Sequence& chunk = where.chunk;
+    const bool packed = bool(p.cu_seqlens);
+    int at[] = {where.column, static_cast<int>(packed ? kWindow - chunk.length() : chunk.begin),
+                where.head, static_cast<int>(packed ? chunk.end : chunk.row), packed ? kWindow : 0};
+    for (int i = 0; i < where.panels; ++i, at[0] += kPanel)
+      move(tile.base + i * tile.panel_stride, at);
+  }
+};
+
+#else
+
+/// The same with cp.async. Each thread loads the very vectors that it stores, so it need not wait
+/// for the others in between.
+template <int kAvailable>
+struct TileLoader {
+  static constexpr int kThreads = kAvailable;
+  const Problem& p;
+  ptx::Mbarrier& full;
+
+  template <class T>
+  QDELTA_DEVICE void load(Tile<T> tile, const TmaTensor<const void>& from,
+                          const TileCoordinates& where) const {
+    copy_rows_in<kThreads>(tile, from.view, where);
+  }
+  QDELTA_DEVICE void load(void* to, const void* from, int bytes) const {
+    for (auto i = static_cast<int>(threadIdx.x % kThreads); i < bytes / 16; i += kThreads) {
+      ptx::cp_async(static_cast<uint4*>(to) + i, static_cast<const uint4*>(from) + i);
+    }
+  }
+  template <class T>
+  QDELTA_DEVICE void store(Tile<T> tile, const TmaTensor<void>& to,
+                           const TileCoordinates& where) const {
+    copy_rows_out<kThreads>(tile, to.view, where);
+  }
+  QDELTA_DEVICE void commit(int /*bytes*/) const { full.arrive_on_cp_async(); }
+  QDELTA_DEVICE static void wait_for_stores() {}
+};
+
+#endif
+
+}  // namespace qdelta::detail::gpu
