@@ -87,7 +87,7 @@ TEST_CASE("scratch memory does not grow up to a million tokens") {
         1e-5);
 }
 
-TEST_CASE("a backward pass that has to replay segments gives the same gradients") {
+TEST_CASE("a backward pass that has to recompute segments gives the same gradients") {
   // 1 MiB a state, so that fewer than half of the 50 are kept at a time.
   const Case c = generate({.tokens = 99,
                            .query_heads = 1,
@@ -98,14 +98,14 @@ TEST_CASE("a backward pass that has to replay segments gives the same gradients"
                            .seed = seed()});
   const Tensor d_out = Random(seed()).normal(c.shape().output(), DType::f32);
   Gradients kept = c.blank_gradients(DType::f32);
-  Gradients replayed = c.blank_gradients(DType::f32);
+  Gradients recomputed = c.blank_gradients(DType::f32);
   backward(runtime::cpu(), c.inputs(), c.states(), {d_out}, kept.views());
   runtime::Cpu cpu = runtime::cpu({.threads = 1});
-  backward(cpu, c.inputs(), c.states(), {d_out}, replayed.views(), {.chunk = 2});
+  backward(cpu, c.inputs(), c.states(), {d_out}, recomputed.views(), {.chunk = 2});
   CHECK(cpu.scratch_bytes() < 30 << 20);
   for (const auto member : {&Gradients::q, &Gradients::k, &Gradients::v, &Gradients::log_decay,
                             &Gradients::beta, &Gradients::initial_state}) {
-    CHECK(relative_error(replayed.*member, kept.*member) < 1e-5);
+    CHECK(relative_error(recomputed.*member, kept.*member) < 1e-5);
   }
 }
 

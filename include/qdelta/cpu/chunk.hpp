@@ -9,7 +9,7 @@
 namespace qdelta::detail::cpu {
 
 /// Decays between tokens are built from the g between them alone, never from the ratio or the
-/// difference of two running totals, which g = −∞ or −1e6 would spoil.
+/// difference of two running totals, which g = −∞ or −1e6 would make NaN or imprecise.
 template <class S>
 class Chunk : public Packing<S> {
   using Real = typename S::Real;
@@ -22,32 +22,32 @@ class Chunk : public Packing<S> {
   using Packing<S>::pairs, Packing<S>::keys, Packing<S>::gram;
 
   Index count = 0;    ///< tokens
-  Rows<Real> mixing;  ///< 2C × C: −x_iᵀ D_ij k_j and q_iᵀ D_ij k_j, for j ≤ i only
+  Rows<Real> scores;  ///< 2C × C: −x_iᵀ D_ij k_j and q_iᵀ D_ij k_j, for j ≤ i only
   Real* beta;         ///< C
   Real* lambda;       ///< C: x = e + λq. Null unless the rule is Q-Delta
 
   // One decay per head scales rows of the products, and leaves q and k to be shared among heads.
   // One per key has to go into the operands. Either way:
-  Rows<Real> entering;  ///< 2C × K: with `since_start`, the rows Γ_i e_i and Γ_i q_i
-  Real* since_start;    ///< C
-  Rows<Real> leaving;   ///< C × K: with `until_end`, the rows D_Cj k_j
-  Real* until_end;      ///< C
-  Real* whole_decay;    ///< K: the diagonal of Γ_C
-  Rows<Real> alpha;     ///< C × K, per key only
-  Rows<Real> ratios;    ///< C × C: D_ij for j ≤ i, per head only
+  Rows<Real> decayed_pairs;  ///< 2C × K: with `since_start`, the rows Γ_i e_i and Γ_i q_i
+  Real* since_start;         ///< C
+  Rows<Real> decayed_keys;   ///< C × K: with `until_end`, the rows D_Cj k_j
+  Real* until_end;           ///< C
+  Real* whole_decay;         ///< K: the diagonal of Γ_C
+  Rows<Real> alpha;          ///< C × K, per key only
+  Rows<Real> ratios;         ///< C × C: D_ij for j ≤ i, per head only
 
   Chunk(const Problem& problem, Arena& arena) : problem_(problem), operands_(problem) {
     const Index size = round_up(chunk_size(problem), kLanes);
     const Index width = operands_.key_width();
-    mixing = arena.take_rows<Real>(2 * size, size);
+    scores = arena.take_rows<Real>(2 * size, size);
     beta = arena.take<Real>(size);
     lambda = problem.lambda ? arena.take<Real>(size) : nullptr;
     since_start = arena.take<Real>(size);
     until_end = arena.take<Real>(size);
     whole_decay = arena.take<Real>(width);
     if (per_key()) {
-      entering = arena.take_rows<Real>(2 * size, width);
-      leaving = arena.take_rows<Real>(round_up(size, kKeysPerTile), width);
+      decayed_pairs = arena.take_rows<Real>(2 * size, width);
+      decayed_keys = arena.take_rows<Real>(round_up(size, kKeysPerTile), width);
       alpha = arena.take_rows<Real>(size + 1, width);
       gamma_ = arena.take<Real>(width);
     } else {
@@ -60,11 +60,11 @@ class Chunk : public Packing<S> {
   [[nodiscard]] bool per_key() const { return problem_.decay == Decay::per_key; }
   [[nodiscard]] bool erases() const { return problem_.x_kind != XKind::none; }
 
-  /// Sets every member for some tokens of a value head and one of its readers.
-  void prepare(const Packing<S>& packing, Tokens tokens, Index head, Index reader) {
+  /// Sets every member for some tokens of a value head and one query head of its group.
+  void prepare(const Packing<S>& packing, Tokens tokens, Index head, Index query_in_group) {
     Packing<S>::operator=(packing);
     count = tokens.count;
-    const bool new_gram = packing.update(problem_, tokens, head, reader);
+    const bool new_gram = packing.update(problem_, tokens, head, query_in_group);
     Operands<S>::read_gate(problem_.beta, tokens, head, 1, beta);
     if (lambda != nullptr) Operands<S>::read_gate(problem_.lambda, tokens, head, 0, lambda);
     if (per_key()) {
@@ -78,23 +78,23 @@ class Chunk : public Packing<S> {
       decay_per_head(tokens, head);
       if (new_gram) gram_per_head();
     }
-    mix();
+    form_scores();
   }
 
   /// Queues what `prepare` would read.
-  void prefetch(Prefetcher& ahead, const Packing<S>& packing, Tokens tokens, Index head,
-                Index reader) const {
-    packing.prefetch(ahead, problem_, tokens, head, reader);
+  void prefetch(Prefetcher& prefetcher, const Packing<S>& packing, Tokens tokens, Index head,
+                Index query_in_group) const {
+    packing.prefetch(prefetcher, problem_, tokens, head, query_in_group);
     const View& g = problem_.log_decay.values;
-    ahead.add(per_key() ? token_block(g, tokens, head) : gate_block(g, tokens, head));
-    ahead.add(gate_block(problem_.beta.values, tokens, head));
-    ahead.add(gate_block(problem_.lambda.values, tokens, head));
+    prefetcher.add(per_key() ? token_block(g, tokens, head) : gate_block(g, tokens, head));
+    prefetcher.add(gate_block(problem_.beta.values, tokens, head));
+    prefetcher.add(gate_block(problem_.lambda.values, tokens, head));
   }
 
  private:
   void decay_per_head(Tokens tokens, Index head) {
-    entering = pairs;
-    leaving = keys;
+    decayed_pairs = pairs;
+    decayed_keys = keys;
     Operands<S>::read_gate(problem_.log_decay, tokens, head, 0, log_decay_);
     double total = 0;
     for (Index i = 0; i < count; ++i) since_start[i] = static_cast<Real>(total += log_decay_[i]);
@@ -126,7 +126,7 @@ class Chunk : public Packing<S> {
       Operands<S>::exponentiate(alpha[i], width);
       const Real* factor = alpha[i];
       const Rows<Real> from = pairs.from(2 * i);
-      const Rows<Real> to = entering.from(2 * i);
+      const Rows<Real> to = decayed_pairs.from(2 * i);
       for (Index d = 0; d < width; d += kLanes) {
         const Vec so_far = S::load(gamma + d) * S::load(factor + d);
         S::store(gamma + d, so_far);
@@ -154,7 +154,7 @@ class Chunk : public Packing<S> {
   void gram_per_key() {
     Pack<S>::fill(alpha.from(count), 1, operands_.key_width(), 1);  // no decay after the last
     for (Index i = 0; i < count; ++i) {
-      S::scale(leaving[i], 1, keys[i], operands_.key_width());
+      S::scale(decayed_keys[i], 1, keys[i], operands_.key_width());
       for (Index j = 0; j <= i; j += kKeysPerTile) multiply_and_decay_keys(i, j);
     }
   }
@@ -163,7 +163,7 @@ class Chunk : public Packing<S> {
   /// not come yet are whatever the memory holds, and give entries that nothing uses.
   QDELTA_INLINE void multiply_and_decay_keys(Index i, Index first) {
     const Rows<Real> pair = pairs.from(2 * i);
-    const Rows<Real> decayed = leaving.from(first);
+    const Rows<Real> decayed = decayed_keys.from(first);
     const Real* decay = alpha[i + 1];
     Tile<S, 2 * kKeysPerTile, 1> sums;
     for (Index d = 0, width = operands_.key_width(); d < width; d += kLanes) {
@@ -189,22 +189,22 @@ class Chunk : public Packing<S> {
     for (Index d = 0; d < operands_.key_width(); d += kLanes) {
       Vec remaining(Real(1));
       for (Index j = count - 1; j >= 0; --j) {
-        S::store(leaving[j] + d, remaining * S::load(keys[j] + d));
+        S::store(decayed_keys[j] + d, remaining * S::load(keys[j] + d));
         remaining *= S::load(alpha[j] + d);
       }
     }
   }
 
   /// X Kᵀ = E Kᵀ + Diag(λ) Q Kᵀ, and the decay per head.
-  void mix() {
+  void form_scores() {
     for (Index i = 0; i < count; ++i) {
       for (Index j = 0; j <= i; j += kLanes) {
         const Vec ratio = per_key() ? Vec(Real(1)) : S::load(ratios[i] + j);
         const Vec reading = S::load(gram[2 * i + 1] + j);
         Vec erasing = erases() ? S::load(gram[2 * i] + j) : S::zero();
         if (lambda != nullptr) erasing = S::fma(Vec(lambda[i]), reading, erasing);
-        S::store(mixing[2 * i] + j, -(ratio * erasing));
-        S::store(mixing[2 * i + 1] + j, ratio * reading);
+        S::store(scores[2 * i] + j, -(ratio * erasing));
+        S::store(scores[2 * i + 1] + j, ratio * reading);
       }
     }
   }

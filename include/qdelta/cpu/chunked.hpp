@@ -19,7 +19,7 @@ class ChunkedKernel {
         width_(round_up(task.columns, kPanel)),
         packing_(problem, arena),
         chunk_(problem, arena),
-        stages_(chunk_, problem, ahead_),
+        stages_(chunk_, problem, prefetcher_),
         z_(arena.take_rows<Real>(chunk_size(problem), width_)),
         out_(arena.take_rows<Real>(chunk_size(problem), width_)),
         spare_{arena.take<Real>(chunk_size(problem) * kPanel)},
@@ -33,11 +33,12 @@ class ChunkedKernel {
     for (Tokens tokens = chunk_at(sequence, sequence.begin); tokens.count > 0;) {
       const Tokens next = chunk_at(sequence, tokens.first + tokens.count);
       for (Index member = 0; member < task_.heads; ++member) {
-        for (Index reader = 0; reader < problem_.query_group_size(); ++reader) {
-          chunk_.prepare(packing_, tokens, head(member), reader);
+        for (Index query_in_group = 0; query_in_group < problem_.query_group_size();
+             ++query_in_group) {
+          chunk_.prepare(packing_, tokens, head(member), query_in_group);
           const bool last = member + 1 == task_.heads;
-          if (reader == 0) queue_prefetch(last ? next : tokens, last ? 0 : member + 1);
-          run_chunk(tokens, member, reader);
+          if (query_in_group == 0) queue_prefetch(last ? next : tokens, last ? 0 : member + 1);
+          run_chunk(tokens, member, query_in_group);
         }
         save_snapshot(next.first - sequence.begin, member);
       }
@@ -81,14 +82,14 @@ class ChunkedKernel {
   }
 
   void queue_prefetch(Tokens tokens, Index member) {
-    ahead_.clear();
+    prefetcher_.clear();
     if (tokens.count == 0) return;
     const Index h = head(member);
-    chunk_.prefetch(ahead_, packing_, tokens, h, 0);
-    ahead_.add(own_columns(token_block(problem_.v, tokens, h)));
-    ahead_.add(own_columns(token_block(problem_.out, tokens, problem_.output_head(h))));
-    if (member == 0) ahead_.open_pages();
-    ahead_.spread_over(width_ / kPanel * stages_.prefetch_steps(2 * tokens.count));
+    chunk_.prefetch(prefetcher_, packing_, tokens, h, 0);
+    prefetcher_.add(own_columns(token_block(problem_.v, tokens, h)));
+    prefetcher_.add(own_columns(token_block(problem_.out, tokens, problem_.output_head(h))));
+    if (member == 0) prefetcher_.touch_pages();
+    prefetcher_.spread_over(width_ / kPanel * stages_.prefetch_steps(2 * tokens.count));
   }
 
   /// Tiles can work on the caller's memory itself if it has their type and width.
@@ -108,24 +109,25 @@ class ChunkedKernel {
     return {z_.data, z_.stride};
   }
 
-  /// The first reader of a state finds Z on the way, and the last moves the state on.
-  void run_chunk(Tokens tokens, Index member, Index reader) {
+  /// The first query head of a group solves for Z on the way, and the last updates the state.
+  void run_chunk(Tokens tokens, Index member, Index query_in_group) {
     const Index h = head(member);
-    const Rows<const Real> v = reader == 0 ? values(tokens, h) : Rows<const Real>{};
+    const Rows<const Real> v = query_in_group == 0 ? values(tokens, h) : Rows<const Real>{};
     const MutableBlock target =
-        own_columns(token_block(problem_.out, tokens, problem_.output_head(h, reader)));
+        own_columns(token_block(problem_.out, tokens, problem_.output_head(h, query_in_group)));
     const bool direct = fits_tiles(target);
     const Rows<Real> out =
         direct ? Rows<Real>{static_cast<Real*>(target.data), target.row_stride} : out_;
     for (Index column = 0; column < width_; column += kPanel) {
       const Panel<S, kVectors> panel = state(member).panel(column);
       const Rows<Real> z = z_.from(0, column);
-      if (reader == 0 && chunk_.erases()) {
+      if (query_in_group == 0 && chunk_.erases()) {
         stages_.solve_and_read(panel, v.from(0, column), z, out.from(0, column));
       } else {
         stages_.read(panel, z, out.from(0, column));
       }
-      if (reader + 1 == problem_.query_group_size()) stages_.advance(panel, z, panel, spare_);
+      if (query_in_group + 1 == problem_.query_group_size())
+        stages_.update_state(panel, z, panel, spare_);
     }
     if (!direct) Pack<S>::write(out, target);
   }
@@ -133,7 +135,7 @@ class ChunkedKernel {
   const Problem& problem_;
   const Task& task_;
   Index width_;
-  Prefetcher ahead_;
+  Prefetcher prefetcher_;
   Packing<S> packing_;
   Chunk<S> chunk_;
   PanelStages<S, kVectors> stages_;

@@ -6,9 +6,9 @@
 
 #include "qdelta/core/backward.hpp"
 #include "qdelta/core/padding.hpp"
+#include "qdelta/cpu/backward/shared_gate.hpp"
 #include "qdelta/cpu/plan.hpp"
 #include "qdelta/cpu/schedule.hpp"
-#include "qdelta/cpu/staging.hpp"
 
 namespace qdelta {
 
@@ -68,8 +68,8 @@ class BasicCpu {
   /// Always chunked: `Method::recurrent` means chunks of one token.
   void run(detail::BackwardProblem problem) {
     const Shape& shape = problem.forward.shape;
-    const detail::cpu::StagedGate beta(problem.wanted.beta, shape);
-    const detail::cpu::StagedGate lambda(problem.wanted.lambda, shape);
+    const detail::cpu::SharedGateGradient beta(problem.wanted.beta, shape);
+    const detail::cpu::SharedGateGradient lambda(problem.wanted.lambda, shape);
     const Index groups = std::gcd(shape.query_heads, shape.key_heads);
     Index bytes = 0;
     for (Index n = 0; n < shape.sequences; ++n) {

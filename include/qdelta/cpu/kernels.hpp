@@ -1,7 +1,7 @@
 // The entry points of one instruction set's kernels.
 #pragma once
 
-#include "qdelta/cpu/backward.hpp"
+#include "qdelta/cpu/backward/kernel.hpp"
 #include "qdelta/cpu/chunked.hpp"
 #include "qdelta/cpu/recurrent.hpp"
 

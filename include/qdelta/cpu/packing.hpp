@@ -37,8 +37,9 @@ class Packing {
   void clear() const { *contents_ = Contents{}; }
 
   /// Packs what is not here yet, and returns whether `gram` is out of date.
-  [[nodiscard]] bool update(const Problem& problem, Tokens tokens, Index head, Index reader) const {
-    const Contents now = contents_for(problem, tokens, head, reader);
+  [[nodiscard]] bool update(const Problem& problem, Tokens tokens, Index head,
+                            Index query_in_group) const {
+    const Contents now = contents_for(problem, tokens, head, query_in_group);
     const Contents old = contents_of(tokens);
     *contents_ = now;
     const Operands<S> operands(problem);
@@ -51,13 +52,13 @@ class Packing {
   }
 
   /// Queues what `update` would read.
-  void prefetch(Prefetcher& ahead, const Problem& problem, Tokens tokens, Index head,
-                Index reader) const {
-    const Contents now = contents_for(problem, tokens, head, reader);
+  void prefetch(Prefetcher& prefetcher, const Problem& problem, Tokens tokens, Index head,
+                Index query_in_group) const {
+    const Contents now = contents_for(problem, tokens, head, query_in_group);
     const Contents old = contents_of(tokens);
-    if (now.k != old.k) ahead.add(token_block(problem.k, tokens, now.k));
-    if (now.x != old.x) ahead.add(token_block(problem.x, tokens, now.x));
-    if (now.q != old.q) ahead.add(token_block(problem.q, tokens, now.q));
+    if (now.k != old.k) prefetcher.add(token_block(problem.k, tokens, now.k));
+    if (now.x != old.x) prefetcher.add(token_block(problem.x, tokens, now.x));
+    if (now.q != old.q) prefetcher.add(token_block(problem.q, tokens, now.q));
   }
 
  private:
@@ -72,11 +73,12 @@ class Packing {
     Index decay = kNone;  ///< a decay per key is part of the Gram matrix
   };
 
-  static Contents contents_for(const Problem& problem, Tokens tokens, Index head, Index reader) {
+  static Contents contents_for(const Problem& problem, Tokens tokens, Index head,
+                               Index query_in_group) {
     return {.first_token = tokens.first,
             .k = problem.key_head(head),
             .x = problem.x ? problem.x_head(head) : kNone,
-            .q = problem.query_head(problem.output_head(head, reader)),
+            .q = problem.query_head(problem.output_head(head, query_in_group)),
             .decay = problem.decay == Decay::per_key ? head : kNone};
   }
 

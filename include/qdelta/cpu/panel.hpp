@@ -19,11 +19,11 @@ class PanelStages {
   static constexpr int kFullRows = kTileRows<S, kVectors>;
 
  public:
-  PanelStages(const Chunk<S>& chunk, const Problem& problem, Prefetcher& ahead)
+  PanelStages(const Chunk<S>& chunk, const Problem& problem, Prefetcher& prefetcher)
       : chunk_(chunk),
         keys_(problem.shape.key_dim),
         scale_(static_cast<Real>(problem.scale)),
-        ahead_(ahead) {}
+        prefetcher_(prefetcher) {}
 
   /// Solves (I + A) Z = Diag(β) (V − X̄ S) by forward substitution, and forms
   /// O = scale · (Q̄ S + P Z) in the same pass over S. `v` may be `z`.
@@ -41,10 +41,10 @@ class PanelStages {
   }
 
   /// S = Γ_C S + K̂ᵀ Z, from one panel to another or in place. `spare` has C rows.
-  void advance(Panel from, Rows<Real> z, Panel to, Panel spare) const {
+  void update_state(Panel from, Rows<Real> z, Panel to, Panel spare) const {
     const Real* until_end = chunk_.until_end;
     for (Index j = 0, count = chunk_.count; j < count; ++j) spare.set_row(j, until_end[j], z[j]);
-    decay_and_add(from, chunk_.leaving, spare, chunk_.count, to, address_of(to[keys_]));
+    decay_and_add(from, chunk_.decayed_keys, spare, chunk_.count, to, address_of(to[keys_]));
   }
 
   /// to = Γ_C from + leftᵀ · right. The product is summed first, so the state is rounded once.
@@ -67,7 +67,7 @@ class PanelStages {
   template <int kRows>
   QDELTA_INLINE void add_times_state(PanelTile<kRows>& tile, Rows<Real> left, Panel state) const {
     for (Index d = 0; d < keys_; d += kKeysPerPrefetch) {
-      ahead_.step();
+      prefetcher_.step();
       tile.add_product(as_left(left.from(0, d)), state.rows(d),
                        min_of(kKeysPerPrefetch, keys_ - d));
     }
@@ -85,7 +85,7 @@ class PanelStages {
                            Rows<Real> out) const {
     const Chunk<S>& c = chunk_;
     PanelTile<2 * kTokens> tile;
-    add_times_state(tile, c.entering.from(2 * first), state);
+    add_times_state(tile, c.decayed_pairs.from(2 * first), state);
     QDELTA_UNROLL
     for (int i = 0; i < kTokens; ++i) {
       // X S = E S + Diag(λ) Q S
@@ -99,14 +99,14 @@ class PanelStages {
       tile.scale_row(2 * i + 1, gamma);
     }
     // The tokens of earlier tiles, then those of this one.
-    const Rows<Real> mixing = c.mixing.from(2 * first);
-    tile.add_product(as_left(mixing), z, first);
+    const Rows<Real> scores = c.scores.from(2 * first);
+    tile.add_product(as_left(scores), z, first);
     QDELTA_UNROLL
     for (int j = 0; j < kTokens; ++j) {
       tile.scale_row(2 * j, c.beta[first + j]);
       QDELTA_UNROLL
       for (int row = 2 * j + 1; row < 2 * kTokens; ++row) {
-        tile.add_row(row, mixing[row][first + j], tile.at[2 * j]);
+        tile.add_row(row, scores[row][first + j], tile.at[2 * j]);
       }
       tile.scale_row(2 * j + 1, scale_);
       tile.store_row(2 * j, z[first + j]);
@@ -117,9 +117,9 @@ class PanelStages {
   template <int kTokens>
   void read_tile(Index first, Panel state, Rows<Real> z, Rows<Real> out) const {
     const Chunk<S>& c = chunk_;
-    const Rows<Real> p = c.mixing.alternate(1).from(first);
+    const Rows<Real> p = c.scores.alternate(1).from(first);
     PanelTile<kTokens> tile;
-    add_times_state(tile, c.entering.alternate(1).from(first), state);
+    add_times_state(tile, c.decayed_pairs.alternate(1).from(first), state);
     QDELTA_UNROLL
     for (int i = 0; i < kTokens; ++i) tile.scale_row(i, c.since_start[first + i]);
     tile.add_product(as_left(p), z, first);
@@ -134,7 +134,7 @@ class PanelStages {
   const Chunk<S>& chunk_;
   Index keys_;
   Real scale_;
-  Prefetcher& ahead_;
+  Prefetcher& prefetcher_;
 };
 
 }  // namespace qdelta::detail::cpu

@@ -51,7 +51,7 @@ class Prefetcher {
   }
 
   /// Each row may lie in a page of its own. Asked for together, their page walks overlap.
-  QDELTA_INLINE void open_pages() const {
+  QDELTA_INLINE void touch_pages() const {
     for (int i = 0; i < count_; ++i) {
       const Region& region = queue_[i];
       if (region.length <= kMostLinesOfShortRow) continue;

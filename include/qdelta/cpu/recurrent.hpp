@@ -91,7 +91,7 @@ class RecurrentKernel {
     for (Index done = 1; done <= sequence.length(); ++done) {
       const Tokens token{sequence.row, sequence.begin + done - 1, 1};
       read_token(token, head);
-      advance(from, state, done == sequence.length() ? next : 0);
+      update_state(from, state, done == sequence.length() ? next : 0);
       from = {state.data, state.stride};
       write_outputs(token, head, state);
       if (problem_.snapshots && done % problem_.snapshot_every == 0) {
@@ -107,7 +107,7 @@ class RecurrentKernel {
   }
 
   /// `next` is a state to fetch meanwhile, or 0.
-  void advance(Rows<const Real> from, Rows<Real> to, Address next) const {
+  void update_state(Rows<const Real> from, Rows<Real> to, Address next) const {
     const Index keys = problem_.shape.key_dim;
     Step<S> step(token_, keys, width_,
                  next != 0 ? StateFetcher(next, keys * width_ * Index{sizeof(Real)})
@@ -116,8 +116,8 @@ class RecurrentKernel {
     step.key_major(from, to);
   }
 
-  void read_query(Tokens token, Index head, Index reader) {
-    const Index query_head = problem_.query_head(problem_.output_head(head, reader));
+  void read_query(Tokens token, Index head, Index query_in_group) {
+    const Index query_head = problem_.query_head(problem_.output_head(head, query_in_group));
     operands_.read_normalised(problem_.q, token, query_head, {token_.q, 0});
   }
 
@@ -157,16 +157,16 @@ class RecurrentKernel {
     }
   }
 
-  /// The step left the first reader's output. Further query heads read the new state.
+  /// The step left the output of the group's first query head. The others read the new state.
   void write_outputs(Tokens token, Index head, Rows<Real> state) {
-    for (Index reader = 0; reader < problem_.query_group_size(); ++reader) {
-      if (reader > 0) {
-        read_query(token, head, reader);
+    for (Index query_in_group = 0; query_in_group < problem_.query_group_size(); ++query_in_group) {
+      if (query_in_group > 0) {
+        read_query(token, head, query_in_group);
         S::scale(token_.q, token_.scale, token_.q, operands_.key_width());
         multiply<S>(Rows<Real>{token_.q, 0}, state, 1, width_, problem_.shape.key_dim,
                     Rows<Real>{token_.out, 0});
       }
-      const Index out_head = problem_.output_head(head, reader);
+      const Index out_head = problem_.output_head(head, query_in_group);
       Pack<S>::write({token_.out, 0}, own_columns(token_block(problem_.out, token, out_head)));
     }
   }

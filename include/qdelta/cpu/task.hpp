@@ -77,7 +77,7 @@ QDELTA_INLINE BasicBlock<Void> state_block(const BasicView<Void>& states, Indice
                   states.strides[kAxis], states.strides[kAxis + 1]);
 }
 
-/// Deals out one thread's scratch memory. With none to deal, it only measures: a kernel's
+/// A bump allocator over one thread's scratch memory. With no memory, it only measures: a kernel's
 /// constructor is thus the one statement of what it needs.
 class Arena {
  public:

@@ -107,7 +107,7 @@ struct Simd {
     if constexpr (kBit > 1) transpose<kBit / 2>(rows);
   }
 
-  /// Lane i of the result is the sum of rows[i]. Spoils `rows`.
+  /// Lane i of the result is the sum of rows[i]. Overwrites `rows`.
   template <int kBit = kLanes / 2>
   static QDELTA_INLINE Vec row_sums(Vec (&rows)[kLanes]) {
     QDELTA_UNROLL

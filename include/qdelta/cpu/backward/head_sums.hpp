@@ -25,12 +25,12 @@ class SharedGradient {
     if (sharers_ > 1) sums_ = arena.take_rows<Real>(heads / groups_ * parts * rows, columns);
   }
 
-  /// Takes one output head's share of a block, and spoils it.
+  /// Takes one output head's share of a block, and overwrites `share`.
   void add(Index out_head, Index part, Rows<Real> share, const MutableBlock& to) const {
     if (!to) return;
     if (sharers_ == 1) return Pack<S>::write(share, to);
     const Rows<Real> sum = partial_sum(out_head, part);
-    const bool first = turn(out_head) == 0;
+    const bool first = place_in_sum(out_head) == 0;
     const bool last = is_last(out_head);
     for (Index row = 0; row < to.rows; ++row) {
       if (!first) S::add(share[row], 1, sum[row], to.columns);
@@ -40,11 +40,11 @@ class SharedGradient {
   }
 
   /// Queues the memory that `add` will touch.
-  void prefetch(Prefetcher& ahead, Index out_head, Index part, const MutableBlock& to) const {
+  void prefetch(Prefetcher& prefetcher, Index out_head, Index part, const MutableBlock& to) const {
     if (!to) return;
     if (sharers_ > 1)
-      ahead.add(partial_sum(out_head, part).data, rows_ * sums_.stride * Index{sizeof(Real)});
-    if (is_last(out_head)) ahead.add(to);
+      prefetcher.add(partial_sum(out_head, part).data, rows_ * sums_.stride * Index{sizeof(Real)});
+    if (is_last(out_head)) prefetcher.add(to);
   }
 
  private:
@@ -55,10 +55,10 @@ class SharedGradient {
   }
 
   [[nodiscard]] bool is_last(Index out_head) const {
-    return sharers_ == 1 || turn(out_head) + 1 == sharers_;
+    return sharers_ == 1 || place_in_sum(out_head) + 1 == sharers_;
   }
 
-  [[nodiscard]] Index turn(Index out_head) const {
+  [[nodiscard]] Index place_in_sum(Index out_head) const {
     return tiled_ ? out_head / heads_ : out_head % sharers_;
   }
 

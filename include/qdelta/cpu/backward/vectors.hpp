@@ -1,8 +1,8 @@
 // The rest of a chunk's backward pass: through the decays, to q, k, x, λ and g.
 #pragma once
 
-#include "qdelta/cpu/backward_head_decay.hpp"
-#include "qdelta/cpu/backward_key_decay.hpp"
+#include "qdelta/cpu/backward/head_decay.hpp"
+#include "qdelta/cpu/backward/key_decay.hpp"
 
 namespace qdelta::detail::cpu {
 
@@ -29,9 +29,9 @@ class VectorGradients {
   }
 
   /// C × K. Those of q and k include what reaches them through x.
-  [[nodiscard]] Rows<Real> q() const { return products_.d_entering.alternate(1); }
-  [[nodiscard]] Rows<Real> k() const { return products_.d_leaving; }
-  [[nodiscard]] Rows<Real> x() const { return products_.d_entering.alternate(0); }
+  [[nodiscard]] Rows<Real> q() const { return products_.d_decayed_pairs.alternate(1); }
+  [[nodiscard]] Rows<Real> k() const { return products_.d_decayed_keys; }
+  [[nodiscard]] Rows<Real> x() const { return products_.d_decayed_pairs.alternate(0); }
 
   void compute() const {
     if (chunk_.per_key()) {

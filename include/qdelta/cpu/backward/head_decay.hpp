@@ -1,7 +1,7 @@
 // Takes a chunk's gradients back through one decay per head.
 #pragma once
 
-#include "qdelta/cpu/backward_state.hpp"
+#include "qdelta/cpu/backward/state_products.hpp"
 
 namespace qdelta::detail::cpu {
 
@@ -21,7 +21,8 @@ class ThroughHeadDecay {
         to_keys_(arena.take_rows<Real>(2 * chunk_size(problem), chunk_size(problem))),
         spanning_(arena.take<Real>(chunk_size(problem))) {}
 
-  /// Turns `d_entering` into dx and dq, and `d_leaving` into dk. dg is one number for each token.
+  /// Turns `d_decayed_pairs` into dx and dq, and `d_decayed_keys` into dk. dg is one number for
+  /// each token.
   void run(Real* d_log_decay) const {
     sum_spanning_terms(d_log_decay);
     set_weights();
@@ -46,12 +47,13 @@ class ThroughHeadDecay {
     for (Index d = 0; d < width_; d += S::kLanes) whole += S::load(p.d_whole_decay + d);
     Real from_state = c.whole_decay[0] * S::sum(whole);
     for (Index j = 0; j < c.count; ++j) {  // through D_Cj k_j
-      spanning_[j] = c.until_end[j] * S::dot(c.keys[j], p.d_leaving[j], width_);
+      spanning_[j] = c.until_end[j] * S::dot(c.keys[j], p.d_decayed_keys[j], width_);
     }
     for (Index i = c.count - 1; i >= 0; --i) {
       const Real* query = c.pairs[2 * i + 1];
-      const Real* d_minus_x = p.d_entering[2 * i];
-      Vec own = S::products(query, p.d_entering[2 * i + 1], width_);  // through Γ_i q_i, Γ_i x_i
+      const Real* d_minus_x = p.d_decayed_pairs[2 * i];
+      Vec own =
+          S::products(query, p.d_decayed_pairs[2 * i + 1], width_);  // through Γ_i q_i, Γ_i x_i
       if (c.erases()) own -= S::products(c.pairs[2 * i], d_minus_x, width_);
       if (c.lambda != nullptr) own -= Vec(c.lambda[i]) * S::products(query, d_minus_x, width_);
       from_state += c.since_start[i] * S::sum(own);
@@ -60,7 +62,7 @@ class ThroughHeadDecay {
       for (Index j = 0; j < i; j += S::kLanes) {  // through M_ij and P_ij
         Vec terms = S::load(spanning_ + j);
         for (const Index row : {2 * i, 2 * i + 1}) {
-          terms = S::fma(S::load(p.d_mixing[row] + j), S::load(c.mixing[row] + j), terms);
+          terms = S::fma(S::load(p.d_scores[row] + j), S::load(c.scores[row] + j), terms);
         }
         S::store(spanning_ + j, terms);
         from_tokens += xsimd::select(S::count_from(j) < Vec(Real(i)), terms, S::zero());
@@ -76,8 +78,8 @@ class ThroughHeadDecay {
       for (Index j = 0; j <= i; j += S::kLanes) {
         const Vec ratio = S::load(c.ratios[i] + j);
         const Vec erasing =
-            c.erases() ? -(ratio * S::load(products_.d_mixing[2 * i] + j)) : S::zero();
-        const Vec reading = ratio * S::load(products_.d_mixing[2 * i + 1] + j);
+            c.erases() ? -(ratio * S::load(products_.d_scores[2 * i] + j)) : S::zero();
+        const Vec reading = ratio * S::load(products_.d_scores[2 * i + 1] + j);
         S::store(to_pairs_[2 * i] + j, erasing);
         S::store(to_pairs_[2 * i + 1] + j, reading);
         S::store(to_keys_[2 * i] + j, erasing);
@@ -90,7 +92,7 @@ class ThroughHeadDecay {
   /// dx_i = Γ_i dX̄_i + Σ_{j<i} dM_ij D_ij k_j, and dq_i = Γ_i dQ̄_i + Σ_{j≤i} dP_ij D_ij k_j
   template <int kTokens, int kVectors>
   QDELTA_INLINE void pairs_tile(Index first, Index d) const {
-    const Rows<Real> own = products_.d_entering.from(2 * first, d);
+    const Rows<Real> own = products_.d_decayed_pairs.from(2 * first, d);
     const Rows<Real> weights = to_pairs_.from(2 * first);
     const Rows<Real> keys = chunk_.keys.from(0, d);
     Tile<S, 2 * kTokens, kVectors> tile;
@@ -110,7 +112,7 @@ class ThroughHeadDecay {
   /// dk_j = D_Cj dK̂_j + Σ_{i≥j} dP_ij D_ij q_i + Σ_{i>j} dM_ij D_ij x_i
   template <int kTokens, int kVectors>
   QDELTA_INLINE void keys_tile(Index first, Index d) const {
-    const Rows<Real> own = products_.d_leaving.from(first, d);
+    const Rows<Real> own = products_.d_decayed_keys.from(first, d);
     const Rows<Real> weights = to_keys_.from(2 * first, first);
     const Rows<Real> pairs = chunk_.pairs.from(2 * first, d);
     Tile<S, kTokens, kVectors> tile;

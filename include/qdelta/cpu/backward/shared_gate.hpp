@@ -7,10 +7,10 @@
 namespace qdelta::detail::cpu {
 
 /// Threads would meet in a [B, T, 1] gradient, so each head gets a place of its own first.
-class StagedGate {
+class SharedGateGradient {
  public:
-  /// Points `gradient` at the stand-in, if it needs one.
-  StagedGate(MutableView& gradient, const Shape& shape) {
+  /// Points `gradient` at a buffer with one entry for each head, if it needs one.
+  SharedGateGradient(MutableView& gradient, const Shape& shape) {
     if (!gradient || gradient.shape[2] == shape.value_heads) return;
     target_ = gradient;
     by_head_ = Tensor({shape.batch, shape.tokens, shape.value_heads}, DType::f64);

@@ -1,22 +1,22 @@
 // Takes a chunk's gradients back through a decay per key.
 #pragma once
 
-#include "qdelta/cpu/backward_state.hpp"
+#include "qdelta/cpu/backward/state_products.hpp"
 
 namespace qdelta::detail::cpu {
 
-/// Turns the keys from d to d + kLanes of `d_entering` into dx and dq, and those of `d_leaving`
-/// into dk. It goes from the last token to the first. By token i's turn, d_keys[j] holds just what
-/// k_j gets through decays that span token i. So dg_i sums only terms that have α_i in them, and
-/// keeps its relative precision however strong that gate is.
+/// Turns the keys from d to d + kLanes of `d_decayed_pairs` into dx and dq, and those of
+/// `d_decayed_keys` into dk. It goes from the last token to the first. By token i, d_keys[j] holds
+/// just what k_j gets through decays that span token i. So dg_i sums only terms that have α_i in
+/// them, and keeps its relative precision however strong that gate is.
 template <class S, class Real = typename S::Real>
 void through_key_decay(const Chunk<S>& c, const StateProducts<S>& products, Index d,
                        Rows<Real> d_log_decay) {
   using Vec = typename S::Vec;
   const Rows<Real> keys = c.keys.from(0, d);
   const Rows<Real> alpha = c.alpha.from(0, d);
-  const Rows<Real> d_keys = products.d_leaving.from(0, d);
-  const Rows<Real> d_pairs = products.d_entering.from(0, d);
+  const Rows<Real> d_keys = products.d_decayed_keys.from(0, d);
+  const Rows<Real> d_pairs = products.d_decayed_pairs.from(0, d);
   Vec until_end(Real(1));
   for (Index j = c.count - 1; j >= 0; --j) {  // through D_Cj k_j
     S::store(d_keys[j], until_end * S::load(d_keys[j]));
@@ -28,8 +28,8 @@ void through_key_decay(const Chunk<S>& c, const StateProducts<S>& products, Inde
     const Vec query = S::load(c.pairs[2 * i + 1] + d);
     Vec minus_x = c.erases() ? -S::load(c.pairs[2 * i] + d) : S::zero();
     if (c.lambda != nullptr) minus_x = S::fma(Vec(-c.lambda[i]), query, minus_x);
-    const Real* d_erasing = products.d_mixing[2 * i];
-    const Real* d_reading = products.d_mixing[2 * i + 1];
+    const Real* d_erasing = products.d_scores[2 * i];
+    const Real* d_reading = products.d_scores[2 * i + 1];
     S::store(d_keys[i], S::fma(Vec(d_reading[i]), query, S::load(d_keys[i])));
     Vec d_query = Vec(d_reading[i]) * S::load(keys[i]);
     Vec d_minus_x = S::zero();

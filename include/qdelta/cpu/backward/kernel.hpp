@@ -1,15 +1,15 @@
-// The backward pass over a sequence: replay it to find the states, then go through it in reverse.
+// The backward pass over a sequence: recompute its states, then go through it in reverse.
 #pragma once
 
-#include "qdelta/cpu/backward_replay.hpp"
-#include "qdelta/cpu/backward_sums.hpp"
-#include "qdelta/cpu/backward_vectors.hpp"
+#include "qdelta/cpu/backward/head_sums.hpp"
+#include "qdelta/cpu/backward/recompute.hpp"
+#include "qdelta/cpu/backward/vectors.hpp"
 
 namespace qdelta::detail::cpu {
 
 /// A sequence is cut into segments whose states, one for each chunk, fit a budget. Only the first
-/// state of each segment is kept throughout; the others are replayed when their segment's turn
-/// comes. Gradients are linear in those of the results, so each output head is a pass of its own.
+/// state of each segment is kept throughout; the others are recomputed when their segment is
+/// reached. Gradients are linear in those of the results, so each output head is a pass of its own.
 template <class S>
 class BackwardKernel {
   using Real = typename S::Real;
@@ -22,8 +22,8 @@ class BackwardKernel {
         wanted_(problem.wanted),
         task_(task),
         chunk_(problem_, arena),
-        replay_(chunk_, problem_, arena, ahead_),
-        products_(chunk_, problem_, arena, ahead_),
+        recomputation_(chunk_, problem_, arena, prefetcher_),
+        products_(chunk_, problem_, arena, prefetcher_),
         vectors_(chunk_, products_, problem_, arena),
         keys_(problem_.shape.key_dim),
         width_(products_.width()),
@@ -39,38 +39,39 @@ class BackwardKernel {
         d_initial_(problem_, task, arena, wanted_.initial_state.shape[1], width_ / kPanel, keys_,
                    kPanel) {
     Arena one;
-    const Record measured(problem_, width_, one);
-    record_bytes_ = one.used();
-    const Index affordable = kKeptStateBytes / (state_size() * Index{sizeof(Real)} + record_bytes_);
+    const SavedChunk measured(problem_, width_, one);
+    saved_bytes_ = one.used();
+    const Index affordable = kKeptStateBytes / (state_size() * Index{sizeof(Real)} + saved_bytes_);
     const auto balanced = static_cast<Index>(__builtin_sqrt(static_cast<double>(chunks_)));
     segment_ = max_of(min_of(chunks_, max_of(affordable, balanced)), 1);
     segments_ = ceil_div(chunks_, segment_);
     g_ = arena.take<Real>(state_size());
-    records_ = arena.take<std::byte>(segment_ * record_bytes_);
+    saved_ = arena.take<std::byte>(segment_ * saved_bytes_);
     states_ = arena.take<Real>((segments_ + segment_ + 1) * state_size());
   }
 
   void run(const Sequence& sequence) {
     sequence_ = sequence;
-    for (Index chunk = 0; chunk < segment_; ++chunk) record(chunk).packing.clear();
+    for (Index chunk = 0; chunk < segment_; ++chunk) saved_chunk(chunk).packing.clear();
     const Shape& shape = problem_.shape;
     const Index heads = shape.output_heads();
     for (Index member = 0; member < heads / task_.groups; ++member) {
       out_head_ = problem_.sharing_head(task_.group, member, heads, task_.groups);
       head_ = problem_.shared_head(out_head_, heads, shape.value_heads);
-      reader_ = problem_.head_map == HeadMap::tiled ? out_head_ / shape.value_heads
-                                                    : out_head_ % problem_.query_group_size();
+      query_in_group_ = problem_.head_map == HeadMap::tiled
+                            ? out_head_ / shape.value_heads
+                            : out_head_ % problem_.query_group_size();
       run_head();
     }
   }
 
  private:
-  /// What a replay leaves for the reverse pass, beside the state.
-  struct Record {
+  /// What recomputation saves for the reverse pass, beside the state.
+  struct SavedChunk {
     Packing<S> packing;
     Rows<Real> errors;
 
-    Record(const Problem& problem, Index width, Arena& arena)
+    SavedChunk(const Problem& problem, Index width, Arena& arena)
         : packing(problem, arena), errors(arena.take_rows<Real>(chunk_size(problem), width)) {}
   };
 
@@ -101,23 +102,23 @@ class BackwardKernel {
   }
   [[nodiscard]] PanelState<S> g() const { return {g_, keys_, width_}; }
 
-  [[nodiscard]] std::byte* record_memory(Index chunk) const {
-    return records_ + chunk % segment_ * record_bytes_;
+  [[nodiscard]] std::byte* saved_memory(Index chunk) const {
+    return saved_ + chunk % segment_ * saved_bytes_;
   }
-  [[nodiscard]] Record record(Index chunk) const {
-    Arena arena(record_memory(chunk));
+  [[nodiscard]] SavedChunk saved_chunk(Index chunk) const {
+    Arena arena(saved_memory(chunk));
     return {problem_, width_, arena};
   }
 
   void run_head() {
     const Index n = task_.sequence;
     state_before(0).read(state_block(problem_.initial, n, head_));
-    g().read(reader_ == 0 ? state_block(given_.final_state, n, head_) : Block{});
-    for (Index chunk = 0; chunk < chunks_; ++chunk) replay(chunk);
+    g().read(query_in_group_ == 0 ? state_block(given_.final_state, n, head_) : Block{});
+    for (Index chunk = 0; chunk < chunks_; ++chunk) recompute(chunk);
     for (Index segment = segments_ - 1; segment >= 0; --segment) {
       const Index first = segment * segment_;
       const Index end = min_of(first + segment_, chunks_);
-      for (Index chunk = first; end < chunks_ && chunk < end; ++chunk) replay(chunk);
+      for (Index chunk = first; end < chunks_ && chunk < end; ++chunk) recompute(chunk);
       for (Index chunk = end - 1; chunk >= first; --chunk) reverse(chunk);
     }
     const MutableBlock d_initial = state_block(wanted_.initial_state, n, head_);
@@ -127,22 +128,22 @@ class BackwardKernel {
     }
   }
 
-  void replay(Index chunk) {
+  void recompute(Index chunk) {
     const Tokens tokens = tokens_of(chunk);
-    const Record kept = record(chunk);
-    chunk_.prepare(kept.packing, tokens, head_, reader_);
-    Pack<S>::read(token_block(problem_.v, tokens, head_), kept.errors, width_);
-    ahead_.clear();
+    const SavedChunk saved = saved_chunk(chunk);
+    chunk_.prepare(saved.packing, tokens, head_, query_in_group_);
+    Pack<S>::read(token_block(problem_.v, tokens, head_), saved.errors, width_);
+    prefetcher_.clear();
     prefetch_inputs(chunk + 1, problem_.v);
-    start_prefetch(replay_.prefetch_steps());
-    replay_.run(state_before(chunk), kept.errors, state_before(chunk + 1));
+    start_prefetch(recomputation_.prefetch_steps());
+    recomputation_.run(state_before(chunk), saved.errors, state_before(chunk + 1));
   }
 
   void reverse(Index chunk) {
     const Tokens tokens = tokens_of(chunk);
-    const Record kept = record(chunk);
-    chunk_.prepare(kept.packing, tokens, head_, reader_);
-    const Rows<Real> d_out = products_.flow.alternate(1);
+    const SavedChunk saved = saved_chunk(chunk);
+    chunk_.prepare(saved.packing, tokens, head_, query_in_group_);
+    const Rows<Real> d_out = products_.d_value_out.alternate(1);
     if (given_.out) {
       Pack<S>::read(token_block(given_.out, tokens, out_head_), d_out, width_);
     } else {
@@ -151,14 +152,14 @@ class BackwardKernel {
     for (Index i = 0; i < tokens.count; ++i) {
       S::scale(d_out[i], static_cast<Real>(problem_.scale), d_out[i], width_);
     }
-    ahead_.clear();
+    prefetcher_.clear();
     for_each_gradient(tokens,
                       [&](const SharedGradient<S>& sum, Rows<Real>, const MutableBlock& to) {
-                        sum.prefetch(ahead_, out_head_, chunk, to);
+                        sum.prefetch(prefetcher_, out_head_, chunk, to);
                       });
     prefetch_inputs(chunk - 1, given_.out);
     start_prefetch(products_.prefetch_steps());
-    products_.reverse(state_before(chunk), kept.errors, g(), state_before(max_of(chunk - 1, 0)));
+    products_.reverse(state_before(chunk), saved.errors, g(), state_before(max_of(chunk - 1, 0)));
     vectors_.compute();
     for_each_gradient(tokens,
                       [&](const SharedGradient<S>& sum, Rows<Real> share, const MutableBlock& to) {
@@ -172,7 +173,7 @@ class BackwardKernel {
     visit(d_q_, vectors_.q(), own_block(wanted_.q, tokens));
     visit(d_k_, vectors_.k(), own_block(wanted_.k, tokens));
     visit(d_x_, vectors_.x(), own_block(wanted_.x, tokens));
-    visit(d_v_, products_.flow.alternate(0), own_block(wanted_.v, tokens));
+    visit(d_v_, products_.d_value_out.alternate(0), own_block(wanted_.v, tokens));
     visit(d_beta_, {products_.d_beta, 0}, own_block(wanted_.beta, tokens));
     visit(d_lambda_, {vectors_.lambda, 0}, own_block(wanted_.lambda, tokens));
     visit(d_log_decay_, vectors_.log_decay, own_block(wanted_.log_decay, tokens));
@@ -191,27 +192,27 @@ class BackwardKernel {
                               : gate_block(tensor, tokens, own_head(tensor));
   }
 
-  /// `values` is v for a replay, and do for the reverse pass.
+  /// `values` is v for recomputation, and do for the reverse pass.
   void prefetch_inputs(Index chunk, const View& values) {
     if (chunk < 0 || chunk >= chunks_) return;
     const Tokens tokens = tokens_of(chunk);
-    ahead_.add(record_memory(chunk), record_bytes_);
-    chunk_.prefetch(ahead_, record(chunk).packing, tokens, head_, reader_);
-    ahead_.add(own_block(values, tokens));
+    prefetcher_.add(saved_memory(chunk), saved_bytes_);
+    chunk_.prefetch(prefetcher_, saved_chunk(chunk).packing, tokens, head_, query_in_group_);
+    prefetcher_.add(own_block(values, tokens));
   }
 
   void start_prefetch(Index steps) {
-    ahead_.open_pages();
-    ahead_.spread_over(steps);
+    prefetcher_.touch_pages();
+    prefetcher_.spread_over(steps);
   }
 
   const Problem& problem_;
   const OutputGradients& given_;
   const InputGradients& wanted_;
   const BackwardTask& task_;
-  Prefetcher ahead_;
+  Prefetcher prefetcher_;
   Chunk<S> chunk_;
-  Replay<S> replay_;
+  Recomputation<S> recomputation_;
   StateProducts<S> products_;
   VectorGradients<S> vectors_;
   Index keys_;
@@ -221,15 +222,15 @@ class BackwardKernel {
   SharedGradient<S> d_q_, d_k_, d_v_, d_x_, d_log_decay_, d_beta_, d_lambda_, d_initial_;
   Index segment_ = 1;  ///< chunks in each
   Index segments_ = 0;
-  Index record_bytes_ = 0;
+  Index saved_bytes_ = 0;
   Real* g_;
-  std::byte* records_;
+  std::byte* saved_;
   Real* states_;
 
   Sequence sequence_{};
   Index out_head_ = 0;
   Index head_ = 0;
-  Index reader_ = 0;
+  Index query_in_group_ = 0;
 };
 
 }  // namespace qdelta::detail::cpu
