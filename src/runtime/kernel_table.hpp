@@ -10,6 +10,7 @@ namespace qdelta::runtime {
 /// Has the members of `detail::cpu::Kernels`.
 struct KernelTable {
   const char* (*name)();
+  Index (*vector_bytes)();
   Index (*forward)(const detail::Problem&, const detail::cpu::Task&, std::byte*);
   Index (*backward)(const detail::BackwardProblem&, const detail::cpu::BackwardTask&, std::byte*);
 };

@@ -8,6 +8,7 @@ namespace qdelta::runtime {
 using Native = detail::cpu::Kernels<detail::NativeIsa>;
 
 // Constant, because a start-up initialiser would run this unit's instructions on any processor.
-constinit const KernelTable QDELTA_KERNEL_TABLE{&Native::name, &Native::forward, &Native::backward};
+constinit const KernelTable QDELTA_KERNEL_TABLE{&Native::name, &Native::vector_bytes,
+                                                &Native::forward, &Native::backward};
 
 }  // namespace qdelta::runtime

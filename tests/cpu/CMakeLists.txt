@@ -1,7 +1,17 @@
 qdelta_add_test(cpu
-  SOURCES backends.cpp executor.cpp memory.cpp reference.cpp threads.cpp
+  SOURCES backends.cpp executor.cpp host.cpp memory.cpp reference.cpp threads.cpp
   LIBRARIES qdelta_properties qdelta_gradient_properties qdelta_runtime)
 target_compile_options(test_cpu PRIVATE -O1)
+
+# Neither ThreadSanitizer nor QEMU lets the child of a threaded process start threads.
+if(NOT QDELTA_SANITIZE MATCHES thread AND NOT CMAKE_CROSSCOMPILING)
+  target_sources(test_cpu PRIVATE fork.cpp)
+  if(TARGET qdelta::c AND OpenMP_CXX_FOUND)
+    qdelta_add_program(load_after_fork SOURCES load_after_fork.cpp LIBRARIES ${CMAKE_DL_LIBS})
+    target_compile_options(load_after_fork PRIVATE -Wno-missing-field-initializers)
+    add_test(NAME load_after_fork COMMAND load_after_fork $<TARGET_FILE:qdelta_c>)
+  endif()
+endif()
 
 get_target_property(instruction_sets qdelta_runtime QDELTA_INSTRUCTION_SETS)
 list(REMOVE_ITEM instruction_sets neon)  # it has no rival in its program

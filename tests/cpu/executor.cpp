@@ -15,6 +15,38 @@ TEST_CASE("an executor says which instruction set it has") {
   CHECK_THROWS_WITH(runtime::cpu({.threads = -1}), "threads: expected 0 or more, got -1");
 }
 
+TEST_CASE("the report names the kernel, and what keeps a call off a faster one") {
+  const auto report_for = [](Recipe recipe, const Options& options = {}, DType state = DType::f32) {
+    recipe.key_dim = 32;
+    const Case c = generate(recipe);
+    Results results = c.blank_results(DType::f32, state);
+    return explain(runtime::cpu(), c.inputs(), c.states(results.final_state), results.out, options);
+  };
+  const auto check = [](const KernelChoice& report, const std::string& kernel, Method method,
+                        const std::string& obstacle) {
+    CHECK(report.kernel == kernel);
+    CHECK(report.method == method);
+    CHECK(report.obstacle == obstacle);
+    CHECK(*report.reason != '\0');
+  };
+  const Recipe step{.tokens = 1, .value_dim = 32};
+  check(report_for({.tokens = 6}), "chunked", Method::chunked, "");
+  check(report_for({.lengths = {40, 1}}), "chunked-and-recurrent", Method::automatic, "");
+  check(report_for(step), "recurrent-key-major", Method::recurrent, "");
+  check(report_for(step, {.method = Method::chunked}), "chunked", Method::chunked, "");
+  check(report_for({.tokens = 5, .value_dim = 32, .state_layout = StateLayout::vk}),
+        "recurrent-value-major", Method::recurrent, "");
+  check(report_for({.tokens = 1, .value_dim = 33}), "recurrent-copy", Method::recurrent,
+        "V is not a whole number of vectors");
+  CHECK(report_for(step, {}, DType::bf16).kernel == std::string("recurrent-copy"));
+  check(report_for({.value_dim = 32}, {.method = Method::recurrent}), "recurrent-key-major",
+        Method::recurrent, "the options ask for the token loop");
+
+  const Case c = generate({});
+  check(explain_backward(runtime::cpu(), c.inputs(), c.states(), {c.v}, {}), "chunked-backward",
+        Method::chunked, "");
+}
+
 TEST_CASE("precision follows the widest tensor, unless it is set") {
   const Case c = generate({.seed = seed()});
   const Results want = expected(c);

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <new>
 
+#include "cpu/host_memory.hpp"
 #include "properties/cases.hpp"
 #include "runtime/runtime.hpp"
 
@@ -56,6 +57,28 @@ TEST_CASE("a decode step allocates nothing") {
     forward(cpu, c.inputs(), {pool, pool, layout, view(slots)}, out);
     CHECK(allocations - before == 0);
   }
+}
+
+TEST_CASE("a call on the host's threads and workspace allocates nothing") {
+  Case c = generate({.batch = 2, .tokens = 40, .key_dim = 160, .value_dim = 160});
+  c.beta = Tensor(c.beta.view().slice(2, 0, 1));
+  Results got = c.blank_results(DType::f32, DType::f32);
+  Gradients gradients = c.blank_gradients(DType::f32);
+  const auto in_order = [](void*, int count, ParallelFor::Body body, void* argument) {
+    for (int index = 0; index < count; ++index) body(argument, index);
+  };
+  runtime::Cpu cpu = runtime::cpu({.threads = 3, .parallel_for = {in_order}});
+  const HostMemory memory(
+      explain_backward(cpu, c.inputs(), c.states(), {got.out}, gradients.views()).workspace_bytes);
+  cpu.set_workspace(memory);
+  const auto train = [&](auto&& executor) {
+    forward(executor, c.inputs(), c.states(got.final_state), got.out);
+    backward(executor, c.inputs(), c.states(), {got.out}, gradients.views());
+  };
+  const long before = allocations;
+  train(cpu);
+  for (int thread = 0; thread < 3; ++thread) train(cpu.as_thread(thread, 3, memory));
+  CHECK(allocations - before == 0);
 }
 
 /// A case whose every token is its first, at no cost in memory.

@@ -97,28 +97,49 @@ TEST_CASE("a single head is shared among threads") {
   CHECK(detail::cpu::Plan(problem, 4).count() == 4);
 }
 
+/// Enough for a job to plan with.
+constexpr struct {
+  static Index forward(const detail::Problem&, const detail::cpu::Task&, std::byte*) { return 0; }
+} kNoKernels;
+
 TEST_CASE("a prompt among many decode steps is still shared among threads") {
   Recipe recipe{
       .lengths = std::vector<Index>(256, 1), .value_heads = 8, .key_dim = 32, .value_dim = 32};
-  recipe.lengths[100] = 512;
+  recipe.lengths[100] = 4096;
   const Case c = generate(recipe);
-  const detail::cpu::Plan plan(detail::validate_inputs(c.inputs()), 2);
-  CHECK(plan.threads == 2);
-  CHECK(2 * plan.grain <= plan.per_sequence());
+  const detail::Problem problem = detail::validate_inputs(c.inputs());
+  const detail::cpu::ForwardJob job(kNoKernels, problem, 2);
+  const Index each = job.count() / 256;
+  Index cut = 0;
+  job.split([&](int thread, detail::cpu::TaskRange tasks) { cut = thread == 0 ? tasks.end : cut; });
+  CHECK(cut > 100 * each);
+  CHECK(cut < 101 * each);
 }
+
+/// Counts how often each task runs.
+struct CountingJob {
+  detail::cpu::Needs needs{.threads = 4};
+  std::chrono::microseconds pause{};
+  mutable std::vector<std::atomic<int>> runs = std::vector<std::atomic<int>>(50);
+
+  void split(const auto& visit) const {
+    detail::cpu::split_by_cost(
+        10, 5, needs.threads, [](Index n) { return double(n % 3); }, visit);
+  }
+  void run(Index task, std::byte*, bool) const {
+    std::this_thread::sleep_for(pause);
+    ++runs[std::size_t(task)];
+  }
+};
 
 TEST_CASE("each task runs once, also when the caller starts alone and a team joins later") {
   detail::cpu::Scheduler scheduler;
-  for (int round = 0; round < 20; ++round) {
+  alignas(detail::cpu::kApartBytes) std::byte workspace[4 * detail::cpu::kApartBytes];
+  for (int round = 0; round < 40; ++round) {
     // A team with nothing to do loses time, so the next call starts alone.
-    scheduler.run({.tasks = 4, .grain = 1, .threads = 4, .scratch_bytes = 0}, [](Index, auto*) {});
-    std::vector<std::atomic<int>> runs(50);
-    scheduler.run({.tasks = 50, .grain = 3, .threads = 4, .scratch_bytes = 0},
-                  [&](Index task, auto*) {
-                    std::this_thread::sleep_for(std::chrono::microseconds(100));
-                    ++runs[std::size_t(task)];
-                  });
-    CHECK(std::count(runs.begin(), runs.end(), 1) == 50);
+    const CountingJob job{.pause = std::chrono::microseconds(round % 2 * 100)};
+    scheduler.run(detail::cpu::TaskQueues(job, workspace), 4);
+    CHECK(std::count(job.runs.begin(), job.runs.end(), 1) == 50);
   }
 }
 

@@ -1,19 +1,18 @@
 // The CPU executor, over any source of kernels.
 #pragma once
 
-#include <numeric>
 #include <string>
+#include <vector>
 
-#include "qdelta/core/backward.hpp"
-#include "qdelta/core/padding.hpp"
-#include "qdelta/cpu/backward/shared_gate.hpp"
-#include "qdelta/cpu/plan.hpp"
+#include "qdelta/core/tensor.hpp"
+#include "qdelta/cpu/host_thread.hpp"
 #include "qdelta/cpu/schedule.hpp"
 
 namespace qdelta {
 
 struct CpuOptions {
-  int threads = 0;  ///< the most to use; 0 for OpenMP's default. Small calls use fewer
+  int threads = 0;             ///< the most to use; 0 for OpenMP's default. Small calls use fewer
+  ParallelFor parallel_for{};  ///< the host's pool of `threads` threads, in place of OpenMP's
 };
 
 inline namespace QDELTA_THREADING {
@@ -26,67 +25,99 @@ class BasicCpu {
 
   BasicCpu() = default;
   explicit BasicCpu(const CpuOptions& options, const Kernels& kernels = {}) : kernels_(kernels) {
-    set_threads(options.threads);
+    set_parallel_for(options.parallel_for, options.threads);
   }
 
   /// "sse2", "avx2", "avx512" or "neon".
   [[nodiscard]] const char* instruction_set() const { return kernels_.name(); }
 
-  /// 1 in a build without OpenMP.
-  [[nodiscard]] int threads() const { return detail::cpu::Scheduler::usable_threads(threads_); }
+  /// 1 in a build without OpenMP, unless the threads are the host's.
+  [[nodiscard]] int threads() const {
+    return host_pool_ ? threads_ : detail::cpu::Scheduler::usable_threads(threads_);
+  }
 
-  void set_threads(int threads) {
+  void set_threads(int threads) { set_parallel_for(host_pool_, threads); }
+
+  /// Later calls run on the host's pool, which has `threads` threads. `{}` goes back to OpenMP.
+  void set_parallel_for(const ParallelFor& parallel_for, int threads) {
+    if (parallel_for && threads < 1) {
+      throw Error("threads", "the size of the pool behind parallel_for", std::to_string(threads));
+    }
     if (threads < 0) throw Error("threads", "0 or more", std::to_string(threads));
+    host_pool_ = parallel_for;
     threads_ = threads;
   }
 
-  /// The memory that the executor holds. It grows to the largest call so far.
-  [[nodiscard]] Index scratch_bytes() const { return scheduler_.scratch_bytes(); }
+  /// Later calls use this memory, and allocate none. `{}` goes back to the executor's own.
+  void set_workspace(const Workspace& workspace) { workspace_ = workspace; }
 
-  void run(const detail::Problem& problem) {
-    if (problem.shape.sequences == 0) return;
-    const detail::cpu::Plan plan(problem, threads());
-    // Between them, the longest and the shortest sequence take every method that the call uses,
-    // and the first slice of a head is its widest.
-    const auto bytes_for = [&](Index sequence) {
-      return kernels_.forward(problem, plan.task(sequence * plan.per_sequence()), nullptr);
-    };
-    const Index bytes =
-        detail::max_of(bytes_for(plan.longest_sequence), bytes_for(plan.shortest_sequence));
-    const detail::cpu::Load load{plan.count(), plan.grain, plan.threads, bytes};
-    scheduler_.run(load, [&](Index index, std::byte* scratch) {
-      const detail::cpu::Task task = plan.task(index);
-      const detail::Sequence sequence = problem.sequence(task.sequence);
-      if (sequence.slot >= 0) {
-        kernels_.forward(problem, task, scratch);
-      } else if (index % plan.per_sequence() == 0) {
-        detail::write_padding(problem, sequence);
-      }
-    });
+  /// An executor that does the share of thread `index` of `count`. Any number of threads may ask
+  /// for theirs at once.
+  [[nodiscard]] CpuThread<Kernels> as_thread(int index, int count,
+                                             const Workspace& workspace = {}) const {
+    return {kernels_, index, count, workspace};
   }
 
-  /// Always chunked: `Method::recurrent` means chunks of one token.
-  void run(detail::BackwardProblem problem) {
-    const Shape& shape = problem.forward.shape;
-    const detail::cpu::SharedGateGradient beta(problem.wanted.beta, shape);
-    const detail::cpu::SharedGateGradient lambda(problem.wanted.lambda, shape);
-    const Index groups = std::gcd(shape.query_heads, shape.key_heads);
-    Index bytes = 0;
-    for (Index n = 0; n < shape.sequences; ++n) {
-      bytes = detail::max_of(bytes, kernels_.backward(problem, {n, 0, groups}, nullptr));
-    }
-    const Index count = shape.sequences * groups;
-    const int team = detail::cpu::useful_threads(shape, shape.batch * shape.tokens, threads());
-    scheduler_.run({count, 1, team, bytes}, [&](Index index, std::byte* scratch) {
-      kernels_.backward(problem, {index / groups, index % groups, groups}, scratch);
-    });
-    beta.finish();
-    lambda.finish();
+  /// The memory that the executor holds. It grows to the largest call so far.
+  [[nodiscard]] Index scratch_bytes() const {
+    return static_cast<Index>(own_memory_.size() * sizeof(Lines));
+  }
+
+  [[nodiscard]] KernelChoice explain(const detail::Problem& problem) const {
+    return detail::cpu::job_for(kernels_, problem, threads()).report();
+  }
+  [[nodiscard]] KernelChoice explain(const detail::BackwardProblem& problem) const {
+    return detail::cpu::job_for(kernels_, problem, threads()).report();
+  }
+
+  void run(const detail::Problem& problem) {
+    run_job(detail::cpu::job_for(kernels_, problem, threads()));
+  }
+  void run(const detail::BackwardProblem& problem) {
+    run_job(detail::cpu::job_for(kernels_, problem, threads()));
   }
 
  private:
+  struct alignas(detail::cpu::kApartBytes) Lines {
+    std::byte bytes[detail::cpu::kApartBytes];
+  };
+
+  /// Memory comes first, so a failure to get it leaves everything as it was.
+  template <class Job>
+  void run_job(Job job) {
+    std::byte* memory = memory_for(job.needs.bytes());
+    job.set_shared_memory(memory);
+    detail::cpu::TaskQueues queues(job, memory);
+    if (queues.threads() == 1) {
+      queues.serve(0);
+    } else if (host_pool_) {
+      detail::cpu::run_on_host_pool(host_pool_, queues);
+    } else {
+      scheduler_.run(queues, threads());
+    }
+    const detail::KernelFloatMode mode;
+    job.finish({0, job.count()});
+  }
+
+  std::byte* memory_for(Index bytes) {
+    if (workspace_.data != nullptr || workspace_.bytes != 0) {
+      detail::require_workspace(workspace_, bytes);
+      return static_cast<std::byte*>(workspace_.data);
+    }
+    if (bytes > scratch_bytes()) {
+      own_memory_ = std::vector<Lines>(static_cast<std::size_t>(bytes) / sizeof(Lines));
+    }
+    return reinterpret_cast<std::byte*>(own_memory_.data());
+  }
+
+  /// Enough for a decode step on the usual heads, so that even the first one allocates nothing.
+  static constexpr std::size_t kInitialBytes = std::size_t{128} << 10;
+
   Kernels kernels_{};
   int threads_ = 0;
+  ParallelFor host_pool_;
+  Workspace workspace_;
+  std::vector<Lines> own_memory_{kInitialBytes / sizeof(Lines)};
   detail::cpu::Scheduler scheduler_;
 };
 

@@ -12,6 +12,8 @@ template <class Isa>
 struct Kernels {
   static const char* name() { return Isa::kName; }
 
+  static Index vector_bytes() { return sizeof(typename Simd<float, Isa>::Vec); }
+
   static Index forward(const Problem& problem, const Task& task, std::byte* scratch) {
     return problem.options.precision == Precision::f64
                ? forward_in<Simd<double, Isa>>(problem, task, scratch)
@@ -30,8 +32,9 @@ struct Kernels {
   template <class S>
   static Index forward_in(const Problem& problem, const Task& task, std::byte* scratch) {
     const Sequence sequence = problem.sequence(task.sequence);
-    if (!runs_chunked(problem, sequence.length())) {
-      return launch<RecurrentKernel<S>>(problem, task, sequence, scratch);
+    const Kernel kernel = choose_kernel(problem, sequence.length(), vector_bytes()).kernel;
+    if (kernel != Kernel::chunked) {
+      return launch<RecurrentKernel<S>>(problem, task, sequence, scratch, kernel);
     }
     // Wide tiles serve where they add no padding. They round as narrow ones do.
     constexpr int kWide = kWideTileVectors<S>;
@@ -43,11 +46,11 @@ struct Kernels {
     return launch<ChunkedKernel<S, kTileVectors>>(problem, task, sequence, scratch);
   }
 
-  template <class Kernel, class Call, class Work>
+  template <class Chosen, class Call, class Work, class... Choices>
   static Index launch(const Call& call, const Work& task, const Sequence& sequence,
-                      std::byte* scratch) {
+                      std::byte* scratch, Choices... choices) {
     Arena arena(scratch);
-    Kernel kernel(call, task, arena);
+    Chosen kernel(call, task, arena, choices...);
     if (scratch != nullptr) kernel.run(sequence);
     return arena.used();
   }

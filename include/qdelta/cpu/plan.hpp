@@ -20,12 +20,12 @@ class Plan {
  public:
   Index longest_sequence = 0;
   Index shortest_sequence = 0;
+  Index longest = 0;  ///< in tokens
+  Index shortest = 0;
   int threads = 1;
-  Index grain = 1;
 
   Plan(const Problem& problem, int available_threads) : shape_(problem.shape) {
-    Index longest = 0;
-    Index shortest = shape_.tokens + 1;
+    shortest = shape_.tokens + 1;
     Index tokens = 0;
     for (Index n = 0; n < shape_.sequences; ++n) {
       const Sequence sequence = problem.sequence(n);
@@ -36,11 +36,10 @@ class Plan {
       shortest = min_of(shortest, sequence.length());
       tokens += max_of(sequence.length(), 1);
     }
+    shortest = min_of(shortest, longest);
     threads = useful_threads(shape_, tokens, available_threads);
     const double like_longest = double(max_of(tokens, 1)) / double(max_of(longest, 1));
     choose_cut(problem, like_longest);
-    // By work, not by count: a prompt's tasks must not go to one thread for having many neighbours.
-    grain = max_of(Index(like_longest) * per_sequence() / (threads * kTurnsPerThread), 1);
   }
 
   [[nodiscard]] Index count() const { return shape_.sequences * per_sequence(); }

@@ -1,6 +1,7 @@
 // The token loop.
 #pragma once
 
+#include "qdelta/cpu/choice.hpp"
 #include "qdelta/cpu/operands.hpp"
 #include "qdelta/cpu/step.hpp"
 
@@ -12,12 +13,12 @@ class RecurrentKernel {
   using Vec = typename S::Vec;
 
  public:
-  RecurrentKernel(const Problem& problem, const Task& task, Arena& arena)
+  RecurrentKernel(const Problem& problem, const Task& task, Arena& arena, Kernel kernel)
       : problem_(problem),
         task_(task),
         operands_(problem),
         width_(round_up(task.columns, S::kLanes)),
-        placement_(placement_of(problem)) {
+        kernel_(kernel) {
     const Index keys = operands_.key_width();
     token_ = {.q = arena.take<Real>(keys),
               .k = arena.take<Real>(keys),
@@ -30,7 +31,7 @@ class RecurrentKernel {
               .scale = static_cast<Real>(problem.scale),
               .out = arena.take<Real>(width_)};
     spare_ = arena.take<Real>(keys);
-    if (placement_ == Placement::copy) copy_ = arena.take_rows<Real>(problem.shape.key_dim, width_);
+    if (kernel_ == Kernel::on_copy) copy_ = arena.take_rows<Real>(problem.shape.key_dim, width_);
   }
 
   void run(const Sequence& sequence) {
@@ -40,28 +41,14 @@ class RecurrentKernel {
   }
 
  private:
-  /// Where the state is while the tokens pass: in the caller's memory if vectors fit it.
-  enum class Placement : std::uint8_t { key_major, value_major, copy };
-
-  static Placement placement_of(const Problem& problem) {
-    const View& from = problem.initial;
-    const MutableView& to = problem.final;
-    const bool alike = from && to && from.dtype == dtype_of<Real> && to.dtype == dtype_of<Real>;
-    if (!alike || problem.shape.value_dim % S::kLanes != 0) return Placement::copy;
-    if (from.strides[3] == 1 && to.strides[3] == 1) return Placement::key_major;
-    const bool by_value =
-        from.strides[2] == 1 && to.strides[2] == 1 && problem.query_group_size() == 1;
-    return by_value && problem.shape.key_dim % S::kLanes == 0 ? Placement::value_major
-                                                              : Placement::copy;
-  }
-
   template <class Void>
   [[nodiscard]] BasicBlock<Void> own_columns(const BasicBlock<Void>& block) const {
     return block.some_columns(task_.first_column, task_.columns);
   }
 
-  /// The address of the state that this thread will most likely want next.
+  /// The address of the state that this thread will most likely want next, or 0.
   [[nodiscard]] Address state_after(Index place) const {
+    if (task_.is_last && place + 1 == task_.first_place + task_.heads) return 0;
     const bool wraps = place + 1 == problem_.shape.value_heads;
     const Index n = task_.sequence + (wraps ? 1 : 0);
     const Index slot = n < problem_.shape.sequences ? problem_.sequence(n).slot : -1;
@@ -75,8 +62,8 @@ class RecurrentKernel {
     const MutableBlock final = own_columns(state_block(problem_.final, sequence.slot, head));
     Rows<const Real> from{copy_.data, copy_.stride};
     Rows<Real> state = copy_;
-    if (placement_ != Placement::copy) {
-      const bool by_key = placement_ == Placement::key_major;
+    if (kernel_ != Kernel::on_copy) {
+      const bool by_key = kernel_ == Kernel::key_major;
       from = {static_cast<const Real*>(initial.data),
               by_key ? initial.row_stride : initial.column_stride};
       state = {static_cast<Real*>(final.data), by_key ? final.row_stride : final.column_stride};
@@ -99,11 +86,11 @@ class RecurrentKernel {
         save(state, own_columns(state_block(problem_.snapshots, task_.sequence, entry, head)));
       }
     }
-    if (placement_ == Placement::copy) save(state, final);
+    if (kernel_ == Kernel::on_copy) save(state, final);
   }
 
   void save(Rows<Real> state, const MutableBlock& to) const {
-    Pack<S>::write(state, placement_ == Placement::value_major ? to.transposed() : to);
+    Pack<S>::write(state, kernel_ == Kernel::value_major ? to.transposed() : to);
   }
 
   /// `next` is a state to fetch meanwhile, or 0.
@@ -112,7 +99,7 @@ class RecurrentKernel {
     Step<S> step(token_, keys, width_,
                  next != 0 ? StateFetcher(next, keys * width_ * Index{sizeof(Real)})
                            : StateFetcher(address_of(token_.k), 0));
-    if (placement_ == Placement::value_major) return step.value_major(from, to);
+    if (kernel_ == Kernel::value_major) return step.value_major(from, to);
     step.key_major(from, to);
   }
 
@@ -175,7 +162,7 @@ class RecurrentKernel {
   const Task& task_;
   Operands<S> operands_;
   Index width_;
-  Placement placement_;
+  Kernel kernel_;
   Token<Real> token_;
   Real* spare_;
   Rows<Real> copy_;

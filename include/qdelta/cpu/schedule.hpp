@@ -1,18 +1,19 @@
-// Runs tasks on threads. Only this file knows OpenMP.
+// Runs a job's tasks on threads. Only this file knows OpenMP.
 #pragma once
 
 #include <algorithm>
-#include <atomic>
-#include <chrono>
-#include <cstddef>
+#include <exception>
+#include <thread>
 #include <vector>
 
-#include "qdelta/core/tensor.hpp"
+#include "qdelta/cpu/parallel_for.hpp"
+#include "qdelta/cpu/queues.hpp"
 #include "qdelta/cpu/tuning.hpp"
-#include "qdelta/simd/float_mode.hpp"
 
 #ifdef _OPENMP
 #include <omp.h>
+
+#include "qdelta/cpu/fork.hpp"
 #endif
 
 // Units built with and without OpenMP can meet in one program.
@@ -24,15 +25,31 @@
 
 namespace qdelta::detail::cpu {
 
-struct Load {
-  Index tasks;
-  Index grain;  ///< neighbouring tasks that a free thread takes at once
-  int threads;
-  Index scratch_bytes;  ///< for each thread
-};
+template <class Job>
+void run_on_host_pool(const ParallelFor& host, TaskQueues<Job>& queues) {
+  const ParallelFor::Body serve = [](void* argument, int thread) {
+    static_cast<TaskQueues<Job>*>(argument)->serve(thread);
+  };
+  host.run(host.pool, queues.threads(), serve, &queues);
+}
+
+/// For a thread that OpenMP cannot serve. The others take the tasks of any that cannot be started.
+template <class Job>
+void run_on_new_threads(const TaskQueues<Job>& queues) {
+  std::vector<std::thread> workers;
+  try {
+    for (int thread = 1; thread < queues.threads(); ++thread) {
+      workers.emplace_back([&queues, thread] { queues.serve_timed(thread); });
+    }
+  } catch (const std::exception&) {
+  }
+  queues.serve_timed(0);
+  for (std::thread& worker : workers) worker.join();
+}
 
 inline namespace QDELTA_THREADING {
 
+/// The library's own threads.
 class Scheduler {
  public:
   /// `requested` is 0 for as many as OpenMP would use.
@@ -44,67 +61,36 @@ class Scheduler {
 #endif
   }
 
-  [[nodiscard]] Index scratch_bytes() const {
-    return static_cast<Index>(scratch_.size() * sizeof(CacheLine));
-  }
-
-  /// Calls `work(task, scratch)` for each task.
-  /// Memory is allocated first, so a failure to get it leaves everything as it was.
-  template <class Work>
-  void run(const Load& load, Work work) {
-    const Index count = load.tasks;
-    const Index grain = load.grain;
-    const auto threads = static_cast<int>(min_of(load.threads, count));
-    const Index lines = max_of(ceil_div(load.scratch_bytes, sizeof(CacheLine)), 1);
-    if (const auto needed = static_cast<std::size_t>(lines * threads); needed > scratch_.size()) {
-      scratch_ = std::vector<CacheLine>(needed);
-    }
-    std::atomic<Index> next{0};
-    // Takes tasks until none is left, or until a deadline has passed.
-    const auto serve = [&](Index thread, Clock::time_point deadline) {
-      const KernelFloatMode mode;
-      auto* scratch = reinterpret_cast<std::byte*>(scratch_.data() + thread * lines);
-      while (deadline == kNever || Clock::now() < deadline) {
-        const Index first = next.fetch_add(grain, std::memory_order_relaxed);
-        if (first >= count) return;
-        for (Index task = first; task < min_of(first + grain, count); ++task) work(task, scratch);
-      }
-    };
-    serve(0, threads > 1 ? alone_until_ : kNever);
-    if (next < count) run_team(threads, [&](Index thread) { serve(thread, kNever); });
-  }
-
- private:
-  using Clock = std::chrono::steady_clock;
-  static constexpr Clock::time_point kNever = Clock::time_point::max();
-
   /// A team ends only when all its threads have had a core, which takes milliseconds on a busy
   /// machine. After one that was slower than a single thread, the caller works alone for a while.
-  template <class Serve>
-  void run_team([[maybe_unused]] int threads, const Serve& serve) {
-#ifdef _OPENMP
+  template <class Job>
+  void run(const TaskQueues<Job>& queues, int team_size) {
+    if (queues.serve(0, alone_until_)) return;
     const Clock::time_point start = Clock::now();
-    std::atomic<Clock::rep> worked{0};
-#pragma omp parallel num_threads(threads)
-    {
-      const Clock::time_point joined = Clock::now();
-      serve(omp_get_thread_num());
-      worked += (Clock::now() - joined).count();
-    }
+    run_team(queues, team_size);
     const Clock::time_point end = Clock::now();
-    const Clock::duration lost = end - start - Clock::duration(worked);
+    const Clock::duration lost = end - start - queues.time_worked();
     alone_until_ =
         end + std::min<Clock::duration>(kAlonePerTimeLost * lost,
                                         std::chrono::milliseconds(kMostMillisecondsAlone));
+  }
+
+ private:
+  /// The team has its full size even if some have nothing to do: GNU OpenMP ends the threads that a
+  /// smaller team leaves over, and the next large one has to start them again.
+  template <class Job>
+  static void run_team(const TaskQueues<Job>& queues, [[maybe_unused]] int team_size) {
+#ifdef _OPENMP
+    if (omp_in_parallel() == 0 && thread_was_forked()) return run_on_new_threads(queues);
+#pragma omp parallel num_threads(team_size)
+    if (const int thread = omp_get_thread_num(); thread < queues.threads()) {
+      queues.serve_timed(thread);
+    }
 #else
-    serve(0);
+    queues.serve_timed(0);
 #endif
   }
 
-  /// Enough for a decode step on the usual heads, so that even the first one allocates nothing.
-  static constexpr std::size_t kInitialLines = 2048;
-
-  std::vector<CacheLine> scratch_{kInitialLines};
   Clock::time_point alone_until_;
 };
 

@@ -16,6 +16,7 @@ struct Task {
   Index heads = 1;
   Index first_column = 0;
   Index columns = 0;
+  bool is_last = false;  ///< the task after it is another thread's
 };
 
 /// One of `groups` sets of output heads that share no q or k with the rest, over one sequence.
@@ -37,13 +38,6 @@ QDELTA_INLINE Index value_head_at(const Problem& problem, Index place) {
 QDELTA_INLINE Index chunk_size(const Problem& problem) {
   if (problem.options.method == Method::recurrent) return 1;
   return problem.options.chunk > 0 ? min_of(problem.options.chunk, kLargestChunk) : kDefaultChunk;
-}
-
-/// The choice depends on this sequence's length alone, so its result does not depend on the batch.
-QDELTA_INLINE bool runs_chunked(const Problem& problem, Index length) {
-  if (problem.options.method != Method::automatic) return problem.options.method == Method::chunked;
-  return (problem.snapshots ? min_of(length, problem.snapshot_every) : length) >=
-         kShortestChunkedRun;
 }
 
 /// Consecutive tokens of one row of the batch.

@@ -22,14 +22,13 @@ inline constexpr Index kMostHeadsTogether = 8;
 inline constexpr Index kColumnGrain = 32;
 /// Packing q and k and their Gram matrices cost as much as this many columns of a state.
 inline constexpr Index kSharedWorkInColumns = 16;
+/// Reading and writing a state costs as much as this many tokens of a chunk.
+inline constexpr Index kStateCostInTokens = 4;
 /// State elements times tokens that make another thread worth waking.
-inline constexpr double kWorkPerThread = 2.5e5;
+inline constexpr double kWorkPerThread = 32768;
 /// When threads have lost time waiting for cores, the caller works alone for this multiple of it.
 inline constexpr Index kAlonePerTimeLost = 16;
 inline constexpr Index kMostMillisecondsAlone = 200;
-
-/// Equal tasks go out in runs, which suits prefetching, and in this many for each thread.
-inline constexpr Index kTurnsPerThread = 32;
 
 /// A backward pass keeps this many bytes of states and packed chunks per thread before it starts to
 /// recompute them.

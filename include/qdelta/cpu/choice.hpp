@@ -1,0 +1,71 @@
+// Picks the kernel for a sequence, and says why.
+#pragma once
+
+#include <cstdint>
+
+#include "qdelta/cpu/task.hpp"
+
+namespace qdelta::detail::cpu {
+
+enum class Kernel : std::uint8_t {
+  chunked,
+  key_major,    ///< the token loop, on the caller's state of K rows
+  value_major,  ///< the token loop, on the caller's state of V rows
+  on_copy,      ///< the token loop, on a padded copy of the state
+};
+
+constexpr const char* name_of(Kernel kernel) {
+  constexpr const char* kNames[] = {"chunked", "recurrent-key-major", "recurrent-value-major",
+                                    "recurrent-copy"};
+  return kNames[static_cast<int>(kernel)];
+}
+
+struct SequenceChoice {
+  Kernel kernel;
+  const char* reason;
+  const char* obstacle;  ///< what keeps the sequence off a faster kernel, or ""
+};
+
+/// The token loop works in the caller's memory if vectors of `vector_bytes` fit its states.
+QDELTA_INLINE SequenceChoice choose_token_loop(const Problem& problem, Index vector_bytes,
+                                               const char* reason) {
+  const View& from = problem.initial;
+  const MutableView& to = problem.final;
+  const auto copy = [&](const char* obstacle) __attribute__((always_inline)) {
+    return SequenceChoice{Kernel::on_copy, reason, obstacle};
+  };
+  if (!from || !to) return copy("");
+  const DType real = problem.options.precision == Precision::f64 ? DType::f64 : DType::f32;
+  if (from.dtype != real || to.dtype != real) {
+    return copy("the states are not in the type of the arithmetic");
+  }
+  const Index lanes = vector_bytes / size_of(real);
+  if (problem.shape.value_dim % lanes != 0) return copy("V is not a whole number of vectors");
+  if (from.strides[3] == 1 && to.strides[3] == 1) return {Kernel::key_major, reason, ""};
+  if (from.strides[2] != 1 || to.strides[2] != 1) {
+    return copy("the states have no contiguous axis in common");
+  }
+  if (problem.shape.key_dim % lanes != 0) return copy("K is not a whole number of vectors");
+  if (problem.query_group_size() > 1) return copy("query heads share a value-first state");
+  return {Kernel::value_major, reason, ""};
+}
+
+/// The choice depends on this sequence's length alone, so its result does not depend on the batch.
+QDELTA_INLINE SequenceChoice choose_kernel(const Problem& problem, Index length,
+                                           Index vector_bytes) {
+  const Method method = problem.options.method;
+  if (method == Method::chunked) return {Kernel::chunked, "the options ask for chunks", ""};
+  const bool is_short = length < kShortestChunkedRun;
+  const bool dense_snapshots = problem.snapshots && problem.snapshot_every < kShortestChunkedRun;
+  if (method == Method::automatic && !is_short && !dense_snapshots) {
+    return {Kernel::chunked, "the sequence is long enough to repay packing its state", ""};
+  }
+  const char* reason = method == Method::recurrent ? "the options ask for the token loop"
+                       : is_short ? "the sequence is too short to repay packing its state"
+                                  : "snapshots are too close together for chunks";
+  SequenceChoice choice = choose_token_loop(problem, vector_bytes, reason);
+  if (!is_short) choice.obstacle = reason;
+  return choice;
+}
+
+}  // namespace qdelta::detail::cpu
