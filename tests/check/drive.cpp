@@ -23,7 +23,7 @@ const Case& failing_case(const KernelReport& report) {
   return report.failure->inputs;
 }
 
-TEST_CASE("an honest kernel passes, having met all that it supports") {
+TEST_CASE("a correct kernel passes, having met all that it supports") {
   std::set<std::string> met;
   const auto kernel = [&](const Case& c) {
     const Shape s = c.shape();

@@ -31,7 +31,7 @@ void multiply(Tensor& tensor, const Factor& factor) {
   for (float& value : tensor.elements<float>()) value *= static_cast<float>(factor(at++));
 }
 
-TEST_CASE("honest gradients pass, in every type and on every kind of input") {
+TEST_CASE("correct gradients pass, in every type and on every kind of input") {
   Random random(seed());
   for (const InputKind kind : kInputKinds) {
     for (const DType type : {DType::f32, random.pick({DType::f64, DType::bf16, DType::f16})}) {

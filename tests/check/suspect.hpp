@@ -1,4 +1,4 @@
-// A kernel such as a user might write, honest or with one bug. It shares no code with the checker
+// A kernel such as a user might write, correct or with one bug. It shares no code with the checker
 // or the reference, and gets its bugs the way real kernels do: in the middle of its own loops.
 #pragma once
 

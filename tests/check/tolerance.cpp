@@ -1,4 +1,4 @@
-// Honest results pass, whatever the type and the conditioning. Slightly wrong ones do not.
+// Correct results pass, whatever the type and the conditioning. Slightly wrong ones do not.
 #include <cmath>
 #include <limits>
 
@@ -32,7 +32,7 @@ double tolerance_of(const Recipe& recipe) {
   return checked({c, exact_results(c, recipe.dtype)}).tensors[0].tolerance;
 }
 
-TEST_CASE("honest kernels pass, in every type and on every kind of input") {
+TEST_CASE("correct kernels pass, in every type and on every kind of input") {
   Random random(seed());
   for (const DType type : kTypes) {
     for (const InputKind kind : kInputKinds) {
@@ -54,7 +54,7 @@ TEST_CASE("a kernel that rounds the inverse of its system passes where that is h
   expect_agreement({c, Suspect{.inverse = true}(c)});
 }
 
-TEST_CASE("honest results pass at the smallest sizes, where terms cancel") {
+TEST_CASE("correct results pass at the smallest sizes, where terms cancel") {
   Random random(seed());
   for (int round = 0; round < 200; ++round) {
     const Recipe recipe{.tokens = random.integer(0, 3),

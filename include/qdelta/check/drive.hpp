@@ -16,7 +16,7 @@ namespace detail::checker {
 
 inline Report failed_by(const Mistake& mistake, const std::exception& error) {
   Report report;
-  blame(report, mistake);
+  set_diagnosis(report, mistake);
   report.notes.emplace_back(error.what());
   return report;
 }

@@ -37,7 +37,7 @@ inline double round_to_bits(double value, int bits) {
   return std::isfinite(value) ? bits_as<double>(rounded >> dropped << dropped) : value;
 }
 
-/// What an honest kernel may round to.
+/// What a correct kernel may round to.
 struct Arithmetic {
   DType type;        ///< of the factors of its products
   int operand_bits;  ///< kept of those factors
@@ -71,8 +71,8 @@ inline bool is_widened_bf16(const Recording& r) {
   return c.v.size() >= 32 && !fits_bits(c.v, kBits - 1);
 }
 
-/// The coarsest type of the vectors and the output. A coarse gate or state does not excuse coarse
-/// products, but any tensor that is not f64 excuses f32.
+/// The coarsest type of the vectors and the output. A coarse gate or state does not allow coarse
+/// products, but any tensor that is not f64 allows f32.
 inline DType declared_type(const Recording& r) {
   const Case& c = r.inputs;
   const Tensor& result = r.results.out ? r.results.out : r.results.final_state;

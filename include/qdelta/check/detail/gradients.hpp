@@ -43,11 +43,11 @@ inline double typical_element(const Tensor& tensor) {
 class GradientJudge {
  public:
   /// `forward` is what the recurrence expects. Throws if a gradient does not fit the case.
-  GradientJudge(const Evidence& evidence, const Expectation& forward, const CheckOptions& options)
-      : evidence_(evidence),
-        case_(evidence.recording.inputs),
-        got_(evidence.recording.gradients),
-        incoming_{evidence.recording.incoming.out, evidence.recording.incoming.final_state},
+  GradientJudge(const Observed& observed, const Expectation& forward, const CheckOptions& options)
+      : observed_(observed),
+        case_(observed.recording.inputs),
+        got_(observed.recording.gradients),
+        incoming_{observed.recording.incoming.out, observed.recording.incoming.final_state},
         tolerance_(options.tolerance) {
     if (!incoming_.out && !incoming_.final_state) {
       throw Error("grad_o", "it or grad_final_state, to judge gradients by", "neither");
@@ -59,25 +59,25 @@ class GradientJudge {
       if (gradient.tensor) require_shape(gradient, "its input's shape", (exact_.*field).shape());
     }
     set_level(forward);
-    const Gradients nudged = exact_gradients(nudged_case(), incoming_);
+    const Gradients perturbed = exact_gradients(perturbed_case(), incoming_);
     for (const auto& [name, field] : kGradientFields) {
-      if (got_.*field) parts_.push_back({name, field, allowances(field, nudged.*field)});
+      if (got_.*field) parts_.push_back({name, field, bounds(field, perturbed.*field)});
     }
-    for (Part& part : parts_) part.gap = against(part, exact_.*part.field, tolerance_);
+    for (Part& part : parts_) part.diff = against(part, exact_.*part.field, tolerance_);
   }
 
   /// A gradient that the kernel gave.
   struct Part {
     const char* name;
     Tensor Gradients::*field;
-    std::vector<Allowance> allowances;
-    Gap gap{};
+    std::vector<ErrorBound> bounds;
+    Difference diff{};
   };
   [[nodiscard]] const std::vector<Part>& parts() const { return parts_; }
 
   /// Given that some gradient is wrong.
   [[nodiscard]] const Mistake& diagnose() const {
-    if (std::ranges::any_of(parts_, [](const Part& part) { return !part.gap.finite(); })) {
+    if (std::ranges::any_of(parts_, [](const Part& part) { return !part.diff.finite(); })) {
       return kNonFinite;
     }
     if (incoming_.final_state && explains(exact_gradients(case_, {.out = incoming_.out}))) {
@@ -96,29 +96,31 @@ class GradientJudge {
   void set_level(const Expectation& forward) {
     double noise = 0;
     for (const auto* rows : {&forward.out, &forward.state}) {
-      for (const Allowance& row : *rows) {
-        if (row.standing != Standing::judged) standing_ = Standing::may_overflow;
+      for (const ErrorBound& row : *rows) {
+        if (row.status != RowStatus::judged) status_ = RowStatus::may_overflow;
       }
     }
-    for (const Allowance& row : forward.out) {
-      if (row.standing == Standing::judged) noise = std::hypot(noise, row.noise);
+    for (const ErrorBound& row : forward.out) {
+      if (row.status == RowStatus::judged) noise = std::hypot(noise, row.noise);
     }
     const Tensor& out = forward.results.out;
     const double size = typical_element(out) * std::sqrt(static_cast<double>(out.size()));
-    level_ = 1.5 * std::fmax(evidence_.arithmetic.floor, std::fmin(noise / size, kLoudestNoise));
+    level_ =
+        1.5 * std::fmax(observed_.arithmetic.floor, std::fmin(noise / size, kMaxRelativeNoise));
     // The loss moves by about this much for a relative change in one token of one head. Every
     // gradient is a sum of terms of that size, which may cancel.
-    const double root_v = std::sqrt(static_cast<double>(evidence_.problem.shape.value_dim));
-    flow_ = root_v * (typical_element(exact_.v) * typical_element(case_.v) +
-                      typical_element(evidence_.recording.incoming.out) * typical_element(out));
+    const double root_v = std::sqrt(static_cast<double>(observed_.problem.shape.value_dim));
+    loss_change_ =
+        root_v * (typical_element(exact_.v) * typical_element(case_.v) +
+                  typical_element(observed_.recording.incoming.out) * typical_element(out));
   }
 
-  /// α and β moved as `honest_token_loop` moves them.
-  [[nodiscard]] Case nudged_case() const {
-    const Arithmetic& a = evidence_.arithmetic;
-    const double nudge = beta_nudge(a, evidence_.problem.shape.key_dim);
+  /// α and β moved as `simulated_token_loop` moves them.
+  [[nodiscard]] Case perturbed_case() const {
+    const Arithmetic& a = observed_.arithmetic;
+    const double bias = beta_bias(a, observed_.problem.shape.key_dim);
     Case c = case_;
-    c.beta = changed(c.beta, [&](double beta) { return beta * (1 + nudge); });
+    c.beta = changed(c.beta, [&](double beta) { return beta * (1 + bias); });
     c.log_decay = changed(c.log_decay, [&](double g) { return g + std::ldexp(1.0, -a.sum_bits); });
     return c;
   }
@@ -128,63 +130,65 @@ class GradientJudge {
     const auto per_length = [&](const Tensor& input) {
       const double element = typical_element(input);
       const auto width = static_cast<double>(input.shape()[3]);
-      return element > 0 ? flow_ / (element * std::sqrt(width)) : 0;
+      return element > 0 ? loss_change_ / (element * std::sqrt(width)) : 0;
     };
     if (field == &Gradients::q) return per_length(case_.q);
     if (field == &Gradients::k) return per_length(case_.k);
     if (field == &Gradients::x) return per_length(case_.x);
     if (field == &Gradients::initial_state) {  // x dvᵀ, for each token that erases it
-      const Shape& s = evidence_.problem.shape;
+      const Shape& s = observed_.problem.shape;
       const double key = typical_element(case_.k) * std::sqrt(static_cast<double>(s.key_dim));
       return 2 * (case_.l2norm ? 1 : key) * typical_element(exact_.v) *
              std::sqrt(static_cast<double>(s.value_dim));
     }
     // Chunked kernels get dg as a running sum over up to 64 tokens.
-    if (field == &Gradients::log_decay) return 4 * flow_;
-    return field == &Gradients::beta || field == &Gradients::lambda ? flow_ : 0;
+    if (field == &Gradients::log_decay) return 4 * loss_change_;
+    return field == &Gradients::beta || field == &Gradients::lambda ? loss_change_ : 0;
   }
 
-  [[nodiscard]] std::vector<Allowance> allowances(Tensor Gradients::*field,
-                                                  const Tensor& nudged) const {
+  [[nodiscard]] std::vector<ErrorBound> bounds(Tensor Gradients::*field,
+                                               const Tensor& perturbed) const {
     const Tensor& exact = exact_.*field;
     const Dims& shape = exact.shape();
     const Index count = shape[0] * shape[1] * (field == &Gradients::initial_state ? 1 : shape[2]);
-    std::vector<Allowance> rows(static_cast<std::size_t>(count));
-    const Gap moved = measure(nudged, DType::f64, exact, rows, 0);
+    std::vector<ErrorBound> rows(static_cast<std::size_t>(count));
+    const Difference moved = measure(perturbed, DType::f64, exact, rows, 0);
     const double typical = typical_element(exact) * std::sqrt(static_cast<double>(moved.width));
     const double least = std::fmax(typical, terms(field));
     for (std::size_t i = 0; i < rows.size(); ++i) {
       const Row& row = moved.rows[i];
       const double size = std::fmax(static_cast<double>(row.size), least);
-      const double shift = std::fmin(static_cast<double>(row.error), kLoudestNoise * size);
+      const double shift = std::fmin(static_cast<double>(row.error), kMaxRelativeNoise * size);
       rows[i] = {std::fmax(level_ * size, shift),
-                 std::isfinite(row.error) && !row.skipped ? standing_ : Standing::undefined};
+                 std::isfinite(row.error) && !row.skipped ? status_ : RowStatus::undefined};
     }
     return rows;
   }
 
-  [[nodiscard]] Gap against(const Part& part, const Tensor& want, std::optional<double> tolerance,
-                            double leniency = 1) const {
+  [[nodiscard]] Difference against(const Part& part, const Tensor& want,
+                                   std::optional<double> tolerance,
+                                   double margin_factor = 1) const {
     const Tensor& got = got_.*part.field;
     const Index tokens = part.field == &Gradients::initial_state ? 0 : want.shape()[1];
-    Gap gap = measure(Tensor(got, DType::f64), got.dtype(), want, part.allowances, tokens);
-    judge(gap, tolerance, leniency);
-    return gap;
+    Difference diff = measure(Tensor(got, DType::f64), got.dtype(), want, part.bounds, tokens);
+    judge(diff, tolerance, margin_factor);
+    return diff;
   }
 
   [[nodiscard]] bool explains(const Gradients& guess) const {
     return std::ranges::all_of(parts_, [&](const Part& part) {
       const Tensor& want = guess.*part.field;
       const double grown = typical_element(want) / typical_element(exact_.*part.field);
-      const Gap after = against(part, want, tolerance_, 1.5 * std::fmax(1, std::fmin(grown, 1e3)));
+      const Difference after =
+          against(part, want, tolerance_, 1.5 * std::fmax(1, std::fmin(grown, 1e3)));
       return after.ok &&
-             error_in_bad_rows(after, part.gap) <= error_in_bad_rows(part.gap, part.gap) / 2;
+             error_in_bad_rows(after, part.diff) <= error_in_bad_rows(part.diff, part.diff) / 2;
     });
   }
 
   /// x given, so that nothing flows through it to q.
   [[nodiscard]] Gradients without_lambda_path() const {
-    const Problem& problem = evidence_.problem;
+    const Problem& problem = observed_.problem;
     const Shape& s = problem.shape;
     Case c = case_;
     c.lambda = {};
@@ -207,7 +211,7 @@ class GradientJudge {
       *tensor = Tensor(*tensor, DType::f64);
       const Index width = tensor->shape()[3];
       const MutableView rows = tensor->view().reshaped({tensor->size() / width, width});
-      scatter(gather_normalised(evidence_.problem, rows), rows);
+      scatter(gather_normalised(observed_.problem, rows), rows);
     }
     return c;
   }
@@ -226,21 +230,21 @@ class GradientJudge {
       Tensor& want = guess.*part.field;
       const Tensor got(got_.*part.field, DType::f64);
       const double factor = best_factor(want.elements<double>(), got.elements<double>());
-      if (part.gap.ok || got.size() < kFewestToFit || !std::isnormal(factor)) continue;
+      if (part.diff.ok || got.size() < kFewestToFit || !std::isnormal(factor)) continue;
       want = changed(want, [&](double value) { return factor * value; });
     }
     return guess;
   }
 
-  const Evidence& evidence_;
+  const Observed& observed_;
   const Case& case_;
   const Gradients& got_;
   OutputGradients incoming_;
   std::optional<double> tolerance_;
   Gradients exact_;
   double level_ = 0;  ///< relative noise
-  double flow_ = 0;
-  Standing standing_ = Standing::judged;
+  double loss_change_ = 0;
+  RowStatus status_ = RowStatus::judged;
   std::vector<Part> parts_;
 };
 

@@ -30,7 +30,7 @@ BasicView<Void> read_as(const BasicView<Void>& states, const Shape& shape, State
 }
 
 /// The tokens of one sequence, or the first of them, for one output head.
-struct Site {
+struct HeadSlice {
   Sequence sequence;
   Index output_head;
 };
@@ -42,45 +42,45 @@ struct Hypothesis {
   Algorithm algorithm{};  ///< the recurrence if empty
   bool leaks = false;     ///< each sequence starts where the one before it ended
 
-  [[nodiscard]] Index value_head(const Site& site) const {
+  [[nodiscard]] Index value_head(const HeadSlice& slice) const {
     const Shape& s = problem.shape;
-    return problem.shared_head(site.output_head, s.output_heads(), s.value_heads);
+    return problem.shared_head(slice.output_head, s.output_heads(), s.value_heads);
   }
 
-  [[nodiscard]] Head inputs(const Site& site) const {
-    const Index reader = problem.head_map == HeadMap::tiled
-                             ? site.output_head / problem.shape.value_heads
-                             : site.output_head % problem.query_group_size();
-    Head head = gather_head(problem, site.sequence, value_head(site), reader);
-    if (edit) edit(head, site.sequence, value_head(site));
+  [[nodiscard]] Head inputs(const HeadSlice& slice) const {
+    const Index group_member = problem.head_map == HeadMap::tiled
+                                   ? slice.output_head / problem.shape.value_heads
+                                   : slice.output_head % problem.query_group_size();
+    Head head = gather_head(problem, slice.sequence, value_head(slice), group_member);
+    if (edit) edit(head, slice.sequence, value_head(slice));
     return head;
   }
 
-  [[nodiscard]] Mat initial(const Site& site) const {
-    return gather_state(problem, problem.initial, site.sequence.slot, value_head(site));
+  [[nodiscard]] Mat initial(const HeadSlice& slice) const {
+    return gather_state(problem, problem.initial, slice.sequence.slot, value_head(slice));
   }
 
   [[nodiscard]] Mat run(const Head& head, Mat& state) const {
     return algorithm ? algorithm(head, state) : reference::recurrent(head, state);
   }
 
-  /// The K × V part of row-major final states that belongs to a site.
+  /// The K × V part of row-major final states that belongs to a slice.
   template <class Void>
-  [[nodiscard]] BasicView<Void> final(const BasicView<Void>& states, const Site& site) const {
+  [[nodiscard]] BasicView<Void> final(const BasicView<Void>& states, const HeadSlice& slice) const {
     return read_as(states, problem.shape, final_layout)
-        .select(0, site.sequence.slot)
-        .select(0, value_head(site));
+        .select(0, slice.sequence.slot)
+        .select(0, value_head(slice));
   }
 
-  /// Calls `visit(site, inputs, state)`, which has to take the state to the sequence's end.
+  /// Calls `visit(slice, inputs, state)`, which has to take the state to the sequence's end.
   template <class Visit>
-  void for_each_site(const Visit& visit) const {
+  void for_each_slice(const Visit& visit) const {
     for (Index head = 0; head < problem.shape.output_heads(); ++head) {
       Mat state;
       for (Index n = 0; n < problem.shape.sequences; ++n) {
-        const Site site{problem.sequence(n), head};
-        if (n == 0 || !leaks) state = initial(site);
-        visit(site, inputs(site), state);
+        const HeadSlice slice{problem.sequence(n), head};
+        if (n == 0 || !leaks) state = initial(slice);
+        visit(slice, inputs(slice), state);
       }
     }
   }

@@ -1,5 +1,5 @@
 // How far rounding alone can move each row of the results, on this very input.
-// Two honest kernels are simulated, a token loop and a chunked one. Their distance from the exact
+// The rounding of a token loop and of a chunked kernel is simulated. Their distance from the exact
 // results measures the input's conditioning, which no formula in the types alone could.
 #pragma once
 
@@ -14,20 +14,20 @@
 
 namespace qdelta::detail::checker {
 
-/// Past this share of a head's size, noise is no excuse: the results would be of no use.
-inline constexpr double kLoudestNoise = 0.08;
+/// Past this share of a head's size, noise is not allowed for: the results would be of no use.
+inline constexpr double kMaxRelativeNoise = 0.08;
 
 /// The most by which rounding changes every βa in the same direction, as it does for a repeated
 /// key.
-inline double beta_nudge(const Arithmetic& a, Index key_dim) {
+inline double beta_bias(const Arithmetic& a, Index key_dim) {
   const double of_key = std::ldexp(1.0, -a.operand_bits) / std::sqrt(static_cast<double>(key_dim));
   return std::fmax(of_key, std::ldexp(2.0, -a.sum_bits));
 }
 
 /// A token loop that rounds its state, and whose α and β all err upward.
-inline Mat honest_token_loop(Head head, Mat& state, const Arithmetic& a) {
+inline Mat simulated_token_loop(Head head, Mat& state, const Arithmetic& a) {
   if ((head.alpha.array() != 1).any()) head.alpha *= 1 + std::ldexp(1.0, -a.sum_bits);
-  head.beta *= 1 + beta_nudge(a, head.k.cols());
+  head.beta *= 1 + beta_bias(a, head.k.cols());
   Mat out(head.length(), state.cols());
   for (Index t = 0; t < head.length(); ++t) {
     reference::step(head, t, state);
@@ -37,7 +37,7 @@ inline Mat honest_token_loop(Head head, Mat& state, const Arithmetic& a) {
   return out;
 }
 
-inline constexpr Index kHonestChunk = 64;
+inline constexpr Index kSimulatedChunk = 64;
 
 /// Gives α the error of a rounded running sum of g, clamped where exp underflows. A kernel's chunks
 /// may begin anywhere, so each token is taken to be the last of one.
@@ -49,7 +49,7 @@ inline Head with_gate_noise(Head head, const Arithmetic& a) {
     sums(0) = 0;
     for (Index t = 0; t < head.length(); ++t) {
       sums(t + 1) = sums(t) + std::fmax(std::log(head.alpha(t, key)), lowest);
-      const double sum = sums(t + 1) - sums(max_of(t + 1 - kHonestChunk, 0));
+      const double sum = sums(t + 1) - sums(max_of(t + 1 - kSimulatedChunk, 0));
       head.alpha(t, key) *= 1 + std::ldexp(signs() % 2 == 0 ? 0.7 * sum : -0.7 * sum, -a.sum_bits);
     }
   }
@@ -57,7 +57,7 @@ inline Head with_gate_noise(Head head, const Arithmetic& a) {
 }
 
 /// A chunk as tensor-core kernels take it: (I + A)⁻¹ is formed, and every factor is rounded.
-inline Mat honest_chunk(Head part, Mat& state, const Arithmetic& a) {
+inline Mat simulated_chunk(Head part, Mat& state, const Arithmetic& a) {
   const auto r = [&](const Mat& values) { return rounded(values, a.operand_bits); };
   for (Mat* vectors : {&part.q, &part.k, &part.v, &part.x}) *vectors = r(*vectors);
   const reference::Chunk<double> c = reference::chunk_matrices(part);
@@ -84,17 +84,17 @@ class HeadNoise {
   HeadNoise(const Head& head, const Mat& initial, const Arithmetic& a) : state(initial) {
     run_exactly(head, a);
     Mat moved = initial;
-    listen(honest_token_loop(head, moved, a), moved);
+    widen_bounds(simulated_token_loop(head, moved, a), moved);
     moved = initial;
-    listen(by_chunks(with_gate_noise(head, a), kHonestChunk,
-                     [&](const Head& part) { return honest_chunk(part, moved, a); }),
-           moved);
+    widen_bounds(by_chunks(with_gate_noise(head, a), kSimulatedChunk,
+                           [&](const Head& part) { return simulated_chunk(part, moved, a); }),
+                 moved);
     capped = limit(0, rows.size() - 1);
     capped = limit(rows.size() - 1, rows.size()) || capped;
   }
 
   Mat out, state;
-  std::vector<Allowance> rows;
+  std::vector<ErrorBound> rows;
   bool capped = false;
 
  private:
@@ -102,16 +102,16 @@ class HeadNoise {
   void run_exactly(const Head& head, const Arithmetic& a) {
     const double root_k = std::sqrt(static_cast<double>(state.rows()));
     out.resize(head.length(), state.cols());
-    Standing standing = Standing::judged;
+    RowStatus status = RowStatus::judged;
     double terms = state.norm();
     double peak = terms;
     const auto add_row = [&](double size) {
-      if (standing == Standing::judged && !std::isfinite(size)) standing = Standing::undefined;
-      if (standing == Standing::judged && std::fmax(size, terms) > overflow_of(a)) {
-        standing = Standing::may_overflow;
+      if (status == RowStatus::judged && !std::isfinite(size)) status = RowStatus::undefined;
+      if (status == RowStatus::judged && std::fmax(size, terms) > overflow_of(a)) {
+        status = RowStatus::may_overflow;
       }
       sizes_.push_back(size);
-      rows.push_back({a.floor * size, standing});
+      rows.push_back({a.floor * size, status});
     };
     for (Index t = 0; t < head.length(); ++t) {
       const double kept = Mat(head.alpha.row(t).asDiagonal() * state).norm();
@@ -133,7 +133,7 @@ class HeadNoise {
     return a.type == DType::f64 ? 1e100 : largest_of(a.type);
   }
 
-  void listen(const Mat& other_out, const Mat& other_state) {
+  void widen_bounds(const Mat& other_out, const Mat& other_state) {
     const Mat apart = other_out - out;
     for (Index t = 0; t < out.rows(); ++t) {
       double& noise = rows[static_cast<std::size_t>(t)].noise;
@@ -142,28 +142,28 @@ class HeadNoise {
     rows.back().noise = std::fmax(rows.back().noise, Mat(other_state - state).norm());
   }
 
-  /// Turns the noise of some rows down to `kLoudestNoise`, and says whether it had to.
+  /// Limits the noise of some rows to `kMaxRelativeNoise`, and says whether it had to.
   bool limit(std::size_t begin, std::size_t end) {
     double noise = 0;
     double size = 0;
-    for (std::size_t i = begin; i < end && rows[i].standing == Standing::judged; ++i) {
+    for (std::size_t i = begin; i < end && rows[i].status == RowStatus::judged; ++i) {
       noise = std::hypot(noise, rows[i].noise);
       size = std::hypot(size, sizes_[i]);
     }
-    if (noise <= kLoudestNoise * size) return false;
-    for (std::size_t i = begin; i < end; ++i) rows[i].noise *= kLoudestNoise * size / noise;
+    if (noise <= kMaxRelativeNoise * size) return false;
+    for (std::size_t i = begin; i < end; ++i) rows[i].noise *= kMaxRelativeNoise * size / noise;
     return true;
   }
 
   std::vector<double> sizes_;
 };
 
-/// What a hypothesis predicts, and how far an honest kernel may be from that.
+/// What a hypothesis predicts, and how far a correct kernel may be from that.
 struct Expectation {
   Results results;
-  std::vector<Allowance> out;    ///< [B, T, H]
-  std::vector<Allowance> state;  ///< [N, Hv]
-  bool ill_conditioned = false;  ///< somewhere the noise passed `kLoudestNoise`
+  std::vector<ErrorBound> out;    ///< [B, T, H]
+  std::vector<ErrorBound> state;  ///< [N, Hv]
+  bool ill_conditioned = false;   ///< somewhere the noise passed `kMaxRelativeNoise`
 };
 
 /// A mistaken algorithm is taken to be as noisy, for its size, as the recurrence on its inputs.
@@ -171,27 +171,27 @@ inline Expectation expect(const Hypothesis& h, const Case& c, const Arithmetic& 
   const Shape& s = h.problem.shape;
   Expectation e{
       c.blank_results(DType::f64, DType::f64),
-      std::vector<Allowance>(static_cast<std::size_t>(s.batch * s.tokens * s.output_heads())),
-      std::vector<Allowance>(static_cast<std::size_t>(s.sequences * s.value_heads))};
-  const auto grown = [](Allowance row, double size, double exact_size) {
+      std::vector<ErrorBound>(static_cast<std::size_t>(s.batch * s.tokens * s.output_heads())),
+      std::vector<ErrorBound>(static_cast<std::size_t>(s.sequences * s.value_heads))};
+  const auto grown = [](ErrorBound row, double size, double exact_size) {
     if (size > exact_size && exact_size > 0) row.noise *= size / exact_size;
     return row;
   };
-  h.for_each_site([&](const Site& site, const Head& head, Mat& state) {
+  h.for_each_slice([&](const HeadSlice& slice, const Head& head, Mat& state) {
     const HeadNoise exact(head, state, a);
     const Mat out = h.algorithm ? h.algorithm(head, state) : exact.out;
     if (!h.algorithm) state = exact.state;
-    scatter(out, head_rows(e.results.out.view(), site.sequence, site.output_head));
-    scatter(state, h.final(e.results.final_state.view(), site));
+    scatter(out, head_rows(e.results.out.view(), slice.sequence, slice.output_head));
+    scatter(state, h.final(e.results.final_state.view(), slice));
 
     const double size = out.norm();
     const double exact_size = exact.out.norm();
-    const Index first = site.sequence.row * s.tokens + site.sequence.begin;
+    const Index first = slice.sequence.row * s.tokens + slice.sequence.begin;
     for (Index t = 0; t < head.length(); ++t) {
-      e.out[static_cast<std::size_t>((first + t) * s.output_heads() + site.output_head)] =
+      e.out[static_cast<std::size_t>((first + t) * s.output_heads() + slice.output_head)] =
           grown(exact.rows[static_cast<std::size_t>(t)], size, exact_size);
     }
-    e.state[static_cast<std::size_t>(site.sequence.slot * s.value_heads + h.value_head(site))] =
+    e.state[static_cast<std::size_t>(slice.sequence.slot * s.value_heads + h.value_head(slice))] =
         grown(exact.rows.back(), state.norm(), exact.state.norm());
     e.ill_conditioned = e.ill_conditioned || exact.capped;
   });

@@ -69,17 +69,17 @@ inline std::string spread_pattern(const std::vector<Location>& bad,
   return std::to_string(wrong.size()) + " of " + std::to_string(present.size()) + " " + noun + "s";
 }
 
-inline std::string pattern_of(const Gap& gap, const Problem& problem) {
-  const std::vector<Location> all = locations(gap, problem);
+inline std::string pattern_of(const Difference& diff, const Problem& problem) {
+  const std::vector<Location> all = locations(diff, problem);
   std::vector<Location> bad;
   for (std::size_t i = 0; i < all.size(); ++i) {
-    if (gap.rows[i].bad) bad.push_back(all[i]);
+    if (diff.rows[i].bad) bad.push_back(all[i]);
   }
   if (bad.empty()) return "";
-  std::string text = gap.tokens > 0 ? token_pattern(bad, problem) : "";
+  std::string text = diff.tokens > 0 ? token_pattern(bad, problem) : "";
   append_clause(text, spread_pattern(bad, all, &Location::head, "head"));
   append_clause(text, spread_pattern(bad, all, &Location::sequence, "sequence"));
-  append_clause(text, gap.diffuse ? "no single row stands out" : "");
+  append_clause(text, diff.diffuse ? "no single row stands out" : "");
   return text;
 }
 

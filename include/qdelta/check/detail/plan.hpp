@@ -100,7 +100,7 @@ class Plan {
     return choices[static_cast<std::size_t>(random_.integer(0, std::ssize(choices) - 1))];
   }
 
-  /// Hard values need many tokens to bite, and some need a decay.
+  /// Hard values need many tokens to matter, and some need a decay.
   void choose_hard_kind() {
     do {
       recipe_.kind = kInputKinds[1 + hard_count_++ % (kInputKinds.size() - 1)];

@@ -9,8 +9,8 @@
 namespace qdelta::detail::checker {
 
 /// How both results differ from one hypothesis. An absent result has no rows, and is ok.
-struct Gaps {
-  Gap out{}, state{};
+struct Differences {
+  Difference out{}, state{};
 
   [[nodiscard]] bool ok() const { return out.ok && state.ok; }
   [[nodiscard]] bool finite() const { return out.finite() && state.finite(); }
@@ -20,11 +20,11 @@ inline void require_floating(const char* name, const Tensor& tensor) {
   require_usable({name, tensor}, Device::cpu);
 }
 
-class Evidence {
+class Observed {
  public:
   /// Throws if a tensor does not fit the case. A final state in the shape of the other layout is
   /// let through, to be diagnosed.
-  explicit Evidence(const Recording& recording)
+  explicit Observed(const Recording& recording)
       : recording(recording),
         problem(validate_inputs(recording.inputs.inputs(), recording.inputs.states())) {
     const auto& [out, state] = recording.results;
@@ -48,20 +48,20 @@ class Evidence {
     return checker::expect(hypothesis, recording.inputs, arithmetic);
   }
 
-  [[nodiscard]] Gaps against(const Expectation& e, std::optional<double> tolerance,
-                             double leniency = 1) const {
-    Gaps gaps;
+  [[nodiscard]] Differences against(const Expectation& e, std::optional<double> tolerance,
+                                    double margin_factor = 1) const {
+    Differences diffs;
     if (got.out) {
-      gaps.out = measure(got.out, recording.results.out.dtype(), e.results.out, e.out,
-                         problem.shape.tokens);
-      judge(gaps.out, tolerance, leniency);
+      diffs.out = measure(got.out, recording.results.out.dtype(), e.results.out, e.out,
+                          problem.shape.tokens);
+      judge(diffs.out, tolerance, margin_factor);
     }
     if (got.final_state) {
-      gaps.state = measure(got.final_state, recording.results.final_state.dtype(),
-                           e.results.final_state, e.state, 0);
-      judge(gaps.state, tolerance, leniency);
+      diffs.state = measure(got.final_state, recording.results.final_state.dtype(),
+                            e.results.final_state, e.state, 0);
+      judge(diffs.state, tolerance, margin_factor);
     }
-    return gaps;
+    return diffs;
   }
 
   const Recording& recording;
