@@ -157,6 +157,10 @@ struct Options {
   Method method = Method::automatic;
   Index chunk = 0;  ///< tokens per chunk; 0 lets the executor pick
   Precision precision = Precision::automatic;
+
+  /// A sequence's results are the same bits whatever else is in the batch, and wherever a prompt is
+  /// cut at a multiple of the chunk. An automatic method then means `Method::chunked`.
+  bool batch_invariant = false;
 };
 
 }  // namespace qdelta

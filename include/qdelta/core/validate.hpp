@@ -59,6 +59,9 @@ inline Problem validate_call(const CallTensors& call, const Options& options, De
   Problem problem{
       .shape = in.shape(), .head_map = in.head_map, .l2norm = in.l2norm, .options = options};
   if (options.precision == Precision::automatic) problem.options.precision = Precision::f32;
+  if (options.batch_invariant && options.method == Method::automatic) {
+    problem.options.method = Method::chunked;
+  }
   if (options.chunk < 0) throw Error("chunk", "0 or more", std::to_string(options.chunk));
   tensor_table([&]<class Field>(const Argument& argument, auto in_call, Field in_problem) {
     if (!in_call(call)) return;
