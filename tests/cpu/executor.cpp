@@ -38,7 +38,8 @@ TEST_CASE("the report names the kernel, and what keeps a call off a faster one")
         "recurrent-value-major", Method::recurrent, "");
   check(report_for({.tokens = 1, .value_dim = 33}), "recurrent-copy", Method::recurrent,
         "V is not a whole number of vectors");
-  CHECK(report_for(step, {}, DType::bf16).kernel == std::string("recurrent-copy"));
+  check(report_for(step, {}, DType::bf16), "recurrent-copy", Method::recurrent,
+        "the initial and the final state differ in type");
   check(report_for({.value_dim = 32}, {.method = Method::recurrent}), "recurrent-key-major",
         Method::recurrent, "the options ask for the token loop");
 
@@ -65,13 +66,91 @@ TEST_CASE("normalisation takes vectors whose squares overflow a float") {
   CHECK(relative_error(evaluate(runtime::cpu(), c, DType::f32).out, expected(c).out) < 2e-6);
 }
 
-TEST_CASE("chunks do not drift over 16,384 tokens of tiny decay") {
-  Case c = generate({.rule = Rule::linear, .tokens = 16384, .key_dim = 8, .value_dim = 8});
-  fill(c.log_decay, -1e-6);
-  const Results want = expected(c);
+TEST_CASE("chunks do not drift over a million tokens of tiny decay") {
+  constexpr Index kTokens = Index{1} << (QDELTA_SANITIZED ? 15 : 20);
+  for (const Decay decay : {Decay::per_head, Decay::per_key}) {
+    // Nothing is written, so the state has a closed form, and no write hides an error.
+    Case c = generate({.rule = Rule::linear,
+                       .decay = decay,
+                       .tokens = 1,
+                       .query_heads = 1,
+                       .key_heads = 1,
+                       .value_heads = 1,
+                       .key_dim = 4,
+                       .value_dim = 16});
+    fill(c.log_decay, -1e-6);
+    fill(c.v, 0);
+    Inputs in = c.inputs();
+    for (View* tensor : {&in.q, &in.k, &in.v, &in.log_decay, &in.beta}) {
+      if (!*tensor) continue;
+      tensor->shape[1] = kTokens;
+      tensor->strides[1] = 0;
+    }
+    Tensor out(in.shape().output(), DType::bf16);
+    Tensor want(c.initial_state, DType::f64);
+    for (double& value : want.elements<double>()) value *= std::exp(-1e-6 * double(kTokens));
+    for (const std::string& name : runtime::instruction_sets()) {
+      Tensor got(want.shape());
+      forward(runtime::cpu({}, name), in, c.states(got), out);
+      CAPTURE(name, decay);
+      CHECK(relative_error(got, want) < 1e-5);
+    }
+  }
+}
+
+TEST_CASE("neither method drifts over 16,384 tokens that write under tiny decay") {
+  for (const StateLayout layout : {StateLayout::kv, StateLayout::vk}) {
+    Case c = generate({.rule = Rule::linear,
+                       .decay = layout == StateLayout::kv ? Decay::per_head : Decay::per_key,
+                       .tokens = 16384,
+                       .query_heads = 1,
+                       .key_heads = 1,
+                       .value_heads = 1,
+                       .value_dim = 16,
+                       .state_layout = layout});
+    fill(c.log_decay, -1e-6);
+    const Results want = expected(c);
+    for (const std::string& name : runtime::instruction_sets()) {
+      for (const Method method : {Method::chunked, Method::recurrent}) {
+        const Results got = evaluate(runtime::cpu({}, name), c, DType::f32, {.method = method});
+        CAPTURE(name, layout, method);
+        CHECK(relative_error(got.final_state, want.final_state) < 5e-6);
+      }
+    }
+  }
+}
+
+TEST_CASE("a step on 16-bit states is one on f32 states, rounded once") {
   for (const std::string& name : runtime::instruction_sets()) {
-    const Results got = evaluate(runtime::cpu({}, name), c, DType::f32);
-    CHECK(relative_error(got.final_state, want.final_state) < 3e-5);
+    for (int variant = 0; variant < 16; ++variant) {
+      const DType type = (variant & 1) != 0 ? DType::bf16 : DType::f16;
+      const StateLayout layout = (variant & 2) != 0 ? StateLayout::kv : StateLayout::vk;
+      Case c = generate({.rule = (variant & 4) != 0 ? Rule::qdelta : Rule::linear,
+                         .decay = (variant & 8) != 0 ? Decay::per_key : Decay::per_head,
+                         .batch = 2,
+                         .tokens = 1,
+                         .key_dim = 64,
+                         .value_dim = 224,
+                         .state_layout = layout,
+                         .seed = seed()});
+      c.initial_state = Tensor(c.initial_state, type);
+      runtime::Cpu cpu = runtime::cpu({}, name);
+      Results got = c.blank_results(DType::f32, type);
+      const States states = c.states(got.final_state);
+      CAPTURE(name, variant);
+      CHECK(explain(cpu, c.inputs(), states, got.out).kernel != std::string("recurrent-copy"));
+      forward(cpu, c.inputs(), states, got.out);
+      const Results want = expected(c);
+      CHECK(relative_error(got.out, want.out) < 2e-6);
+      // Rounding the other way in a few entries gives this much, and truncation 30 times more.
+      CHECK(relative_error(got.final_state, Tensor(want.final_state, type)) <
+            (type == DType::bf16 ? 1.5e-4 : 2e-5));
+
+      // Rounding this NaN as a number would carry into its sign, and give zero.
+      c.v.elements<float>()[0] = detail::bits_as<float>(0x7fffffffU);
+      forward(cpu, c.inputs(), states, got.out);
+      CHECK(std::isnan(got.final_state.view().get(0, 0, 0, 0)));
+    }
   }
 }
 

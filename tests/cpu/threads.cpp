@@ -99,6 +99,7 @@ TEST_CASE("a single head is shared among threads") {
 
 /// Enough for a job to plan with.
 constexpr struct {
+  static Index vector_bytes() { return 16; }
   static Index forward(const detail::Problem&, const detail::cpu::Task&, std::byte*) { return 0; }
 } kNoKernels;
 

@@ -1,18 +1,9 @@
 // Picks the kernel for a sequence, and says why.
 #pragma once
 
-#include <cstdint>
-
 #include "qdelta/cpu/task.hpp"
 
 namespace qdelta::detail::cpu {
-
-enum class Kernel : std::uint8_t {
-  chunked,
-  key_major,    ///< the token loop, on the caller's state of K rows
-  value_major,  ///< the token loop, on the caller's state of V rows
-  on_copy,      ///< the token loop, on a padded copy of the state
-};
 
 constexpr const char* name_of(Kernel kernel) {
   constexpr const char* kNames[] = {"chunked", "recurrent-key-major", "recurrent-value-major",
@@ -27,19 +18,25 @@ struct SequenceChoice {
 };
 
 /// The token loop works in the caller's memory if vectors of `vector_bytes` fit its states.
-QDELTA_INLINE SequenceChoice choose_token_loop(const Problem& problem, Index vector_bytes,
-                                               const char* reason) {
+inline SequenceChoice choose_token_loop(const Problem& problem, Index length, Index vector_bytes,
+                                        const char* reason) {
   const View& from = problem.initial;
   const MutableView& to = problem.final;
-  const auto copy = [&](const char* obstacle) __attribute__((always_inline)) {
+  const auto copy = [&](const char* obstacle) {
     return SequenceChoice{Kernel::on_copy, reason, obstacle};
   };
   if (!from || !to) return copy("");
   const DType real = problem.options.precision == Precision::f64 ? DType::f64 : DType::f32;
-  if (from.dtype != real || to.dtype != real) {
-    return copy("the states are not in the type of the arithmetic");
+  if (from.dtype != to.dtype) return copy("the initial and the final state differ in type");
+  if (from.dtype != real) {
+    if (real != DType::f32 || size_of(from.dtype) != 2) {
+      return copy("the states are not in the type of the arithmetic");
+    }
+    // Nothing may read a state that has been rounded to 16 bits within the call.
+    if (length != 1 || problem.snapshots || problem.query_group_size() > 1) return copy("");
   }
-  const Index lanes = vector_bytes / size_of(real);
+  // bf16 states are taken two vectors at a time.
+  const Index lanes = vector_bytes / (from.dtype == DType::bf16 ? 2 : size_of(real));
   if (problem.shape.value_dim % lanes != 0) return copy("V is not a whole number of vectors");
   if (from.strides[3] == 1 && to.strides[3] == 1) return {Kernel::key_major, reason, ""};
   if (from.strides[2] != 1 || to.strides[2] != 1) {
@@ -51,8 +48,7 @@ QDELTA_INLINE SequenceChoice choose_token_loop(const Problem& problem, Index vec
 }
 
 /// The choice depends on this sequence's length alone, so its result does not depend on the batch.
-QDELTA_INLINE SequenceChoice choose_kernel(const Problem& problem, Index length,
-                                           Index vector_bytes) {
+inline SequenceChoice choose_kernel(const Problem& problem, Index length, Index vector_bytes) {
   const Method method = problem.options.method;
   if (method == Method::chunked) return {Kernel::chunked, "the options ask for chunks", ""};
   const bool is_short = length < kShortestChunkedRun;
@@ -63,7 +59,7 @@ QDELTA_INLINE SequenceChoice choose_kernel(const Problem& problem, Index length,
   const char* reason = method == Method::recurrent ? "the options ask for the token loop"
                        : is_short ? "the sequence is too short to repay packing its state"
                                   : "snapshots are too close together for chunks";
-  SequenceChoice choice = choose_token_loop(problem, vector_bytes, reason);
+  SequenceChoice choice = choose_token_loop(problem, length, vector_bytes, reason);
   if (!is_short) choice.obstacle = reason;
   return choice;
 }

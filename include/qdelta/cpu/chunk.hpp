@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "qdelta/cpu/decay.hpp"
 #include "qdelta/cpu/packing.hpp"
 #include "qdelta/simd/tile.hpp"
 
@@ -28,15 +29,18 @@ class Chunk : public Packing<S> {
 
   // One decay per head scales rows of the products, and leaves q and k to be shared among heads.
   // One per key has to go into the operands. Either way:
-  Rows<Real> decayed_pairs;  ///< 2C × K: with `since_start`, the rows Γ_i e_i and Γ_i q_i
-  Real* since_start;         ///< C
-  Rows<Real> decayed_keys;   ///< C × K: with `until_end`, the rows D_Cj k_j
-  Real* until_end;           ///< C
-  Real* whole_decay;         ///< K: the diagonal of Γ_C
-  Rows<Real> alpha;          ///< C × K, per key only
-  Rows<Real> ratios;         ///< C × C: D_ij for j ≤ i, per head only
+  Rows<Real> decayed_pairs;   ///< 2C × K: with `since_start`, the rows Γ_i e_i and Γ_i q_i
+  Real* since_start;          ///< C
+  Rows<Real> decayed_keys;    ///< C × K: with `until_end`, the rows D_Cj k_j
+  Real* until_end;            ///< C
+  StateDecay<S> state_decay;  ///< the diagonal of Γ_C
+  Rows<Real> alpha;           ///< C × K, per key only
+  Rows<Real> ratios;          ///< C × C: D_ij for j ≤ i, per head only
 
-  Chunk(const Problem& problem, Arena& arena) : problem_(problem), operands_(problem) {
+  Chunk(const Problem& problem, Arena& arena)
+      : state_decay(round_up(problem.shape.key_dim, kLanes), arena),
+        problem_(problem),
+        operands_(problem) {
     const Index size = round_up(chunk_size(problem), kLanes);
     const Index width = operands_.key_width();
     scores = arena.take_rows<Real>(2 * size, size);
@@ -44,7 +48,6 @@ class Chunk : public Packing<S> {
     lambda = problem.lambda ? arena.take<Real>(size) : nullptr;
     since_start = arena.take<Real>(size);
     until_end = arena.take<Real>(size);
-    whole_decay = arena.take<Real>(width);
     if (per_key()) {
       decayed_pairs = arena.take_rows<Real>(2 * size, width);
       decayed_keys = arena.take_rows<Real>(round_up(size, kKeysPerTile), width);
@@ -99,8 +102,7 @@ class Chunk : public Packing<S> {
     double total = 0;
     for (Index i = 0; i < count; ++i) since_start[i] = static_cast<Real>(total += log_decay_[i]);
     Operands<S>::exponentiate(since_start, count);
-    // Its error compounds from chunk to chunk, so this one is rounded once.
-    Pack<S>::fill({whole_decay, 0}, 1, operands_.key_width(), Real(__builtin_exp(total)));
+    state_decay.set_for_all_keys(total);
 
     for (Index j = 0; j < count; j += kLanes) {
       const Vec token = S::count_from(j);
@@ -114,15 +116,15 @@ class Chunk : public Packing<S> {
   }
 
   void decay_per_key(Tokens tokens, Index head) {
-    operands_.read_key_gates(tokens, head, alpha, whole_decay);
+    operands_.read_key_gates(tokens, head, alpha, state_decay.whole);
     Pack<S>::fill({since_start, 0}, 1, count, 1);
     Pack<S>::fill({until_end, 0}, 1, count, 1);
     const Index width = operands_.key_width();
     Real* gamma = gamma_;
     Pack<S>::fill({gamma, 0}, 1, width, 1);
-    Pack<S>::fill({whole_decay, 0}, 1, width, 0);
+    Pack<S>::fill({state_decay.whole, 0}, 1, width, 0);
     for (Index i = 0; i < count; ++i) {
-      S::add(whole_decay, 1, alpha[i], width);
+      S::add(state_decay.whole, 1, alpha[i], width);
       Operands<S>::exponentiate(alpha[i], width);
       const Real* factor = alpha[i];
       const Rows<Real> from = pairs.from(2 * i);
@@ -134,7 +136,7 @@ class Chunk : public Packing<S> {
         S::store(to[1] + d, so_far * S::load(from[1] + d));
       }
     }
-    Operands<S>::exponentiate(whole_decay, width);
+    state_decay.exponentiate();
   }
 
   /// e_i·k_j and q_i·k_j, leaving out whole vectors above the diagonal.

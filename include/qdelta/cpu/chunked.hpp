@@ -16,6 +16,8 @@ class ChunkedKernel {
   ChunkedKernel(const Problem& problem, const Task& task, Arena& arena)
       : problem_(problem),
         task_(task),
+        callers_(problem, task),
+        committed_(problem.committed(task.sequence)),
         width_(round_up(task.columns, kPanel)),
         packing_(problem, arena),
         chunk_(problem, arena),
@@ -28,7 +30,8 @@ class ChunkedKernel {
   void run(const Sequence& sequence) {
     packing_.clear();
     for (Index member = 0; member < task_.heads; ++member) {
-      state(member).read(own_columns(state_block(problem_.initial, sequence.slot, head(member))));
+      state(member).read(callers_.initial(head(member)));
+      save(0, member);
     }
     for (Tokens tokens = chunk_at(sequence, sequence.begin); tokens.count > 0;) {
       const Tokens next = chunk_at(sequence, tokens.first + tokens.count);
@@ -40,12 +43,9 @@ class ChunkedKernel {
           if (query_in_group == 0) queue_prefetch(last ? next : tokens, last ? 0 : member + 1);
           run_chunk(tokens, member, query_in_group);
         }
-        save_snapshot(next.first - sequence.begin, member);
+        save(next.first - sequence.begin, member);
       }
       tokens = next;
-    }
-    for (Index member = 0; member < task_.heads; ++member) {
-      state(member).write(own_columns(state_block(problem_.final, sequence.slot, head(member))));
     }
   }
 
@@ -59,26 +59,21 @@ class ChunkedKernel {
     return {states_ + member * State::elements(keys, width_), keys, width_};
   }
 
-  template <class Void>
-  [[nodiscard]] BasicBlock<Void> own_columns(const BasicBlock<Void>& block) const {
-    return block.some_columns(task_.first_column, task_.columns);
-  }
-
-  /// A chunk ends with its sequence, and where a snapshot is due.
+  /// A chunk ends with its sequence, with the committed tokens, and where a snapshot is due.
   [[nodiscard]] Tokens chunk_at(const Sequence& sequence, Index first) const {
+    const Index done = first - sequence.begin;
     Index count = min_of(chunk_size(problem_), sequence.end - first);
+    if (done < committed_) count = min_of(count, committed_ - done);
     if (problem_.snapshots) {
-      const Index every = problem_.snapshot_every;
-      count = min_of(count, every - (first - sequence.begin) % every);
+      count = min_of(count, problem_.snapshot_every - done % problem_.snapshot_every);
     }
     return {sequence.row, first, count};
   }
 
-  void save_snapshot(Index done, Index member) const {
-    if (!problem_.snapshots || done % problem_.snapshot_every != 0) return;
-    const Index entry = done / problem_.snapshot_every - 1;
-    state(member).write(
-        own_columns(state_block(problem_.snapshots, task_.sequence, entry, head(member))));
+  /// Writes the state after `done` tokens wherever the caller wants it.
+  void save(Index done, Index member) const {
+    if (done > 0) state(member).write(callers_.snapshot(done, head(member)));
+    if (done == committed_) state(member).write(callers_.final(head(member)));
   }
 
   void queue_prefetch(Tokens tokens, Index member) {
@@ -86,8 +81,8 @@ class ChunkedKernel {
     if (tokens.count == 0) return;
     const Index h = head(member);
     chunk_.prefetch(prefetcher_, packing_, tokens, h, 0);
-    prefetcher_.add(own_columns(token_block(problem_.v, tokens, h)));
-    prefetcher_.add(own_columns(token_block(problem_.out, tokens, problem_.output_head(h))));
+    prefetcher_.add(task_.own_columns(token_block(problem_.v, tokens, h)));
+    prefetcher_.add(task_.own_columns(token_block(problem_.out, tokens, problem_.output_head(h))));
     if (member == 0) prefetcher_.touch_pages();
     prefetcher_.spread_over(width_ / kPanel * stages_.prefetch_steps(2 * tokens.count));
   }
@@ -99,7 +94,7 @@ class ChunkedKernel {
   }
 
   Rows<const Real> values(Tokens tokens, Index h) const {
-    const Block v = own_columns(token_block(problem_.v, tokens, h));
+    const Block v = task_.own_columns(token_block(problem_.v, tokens, h));
     if (chunk_.erases() && fits_tiles(v)) return {static_cast<const Real*>(v.data), v.row_stride};
     Pack<S>::read(v, z_, width_);
     // With x = 0 there is nothing to solve: Z = Diag(β) V.
@@ -113,8 +108,8 @@ class ChunkedKernel {
   void run_chunk(Tokens tokens, Index member, Index query_in_group) {
     const Index h = head(member);
     const Rows<const Real> v = query_in_group == 0 ? values(tokens, h) : Rows<const Real>{};
-    const MutableBlock target =
-        own_columns(token_block(problem_.out, tokens, problem_.output_head(h, query_in_group)));
+    const MutableBlock target = task_.own_columns(
+        token_block(problem_.out, tokens, problem_.output_head(h, query_in_group)));
     const bool direct = fits_tiles(target);
     const Rows<Real> out =
         direct ? Rows<Real>{static_cast<Real*>(target.data), target.row_stride} : out_;
@@ -134,6 +129,8 @@ class ChunkedKernel {
 
   const Problem& problem_;
   const Task& task_;
+  TaskStates callers_;
+  Index committed_;
   Index width_;
   Prefetcher prefetcher_;
   Packing<S> packing_;

@@ -97,6 +97,7 @@ class BasicCpu {
     }
     const detail::KernelFloatMode mode;
     job.finish({0, job.count()});
+    job.zero_trailing_padding(0, 1);
   }
 
   std::byte* memory_for(Index bytes) {

@@ -1,6 +1,8 @@
 // A forward call as tasks for threads.
 #pragma once
 
+#include <cstring>
+
 #include "qdelta/core/explain.hpp"
 #include "qdelta/core/padding.hpp"
 #include "qdelta/cpu/choice.hpp"
@@ -17,14 +19,14 @@ class ForwardJob {
   ForwardJob(const Kernels& kernels, const Problem& problem, int available_threads)
       : kernels_(kernels), problem_(problem), plan_(problem, available_threads) {
     if (problem.shape.sequences == 0) return;
-    // Between them, the longest and the shortest sequence take every kernel that the call uses,
-    // and the first slice of a head is its widest.
-    const auto bytes_for = [&](Index sequence) {
-      return kernels.forward(problem, plan_.task(sequence * plan_.per_sequence()), nullptr);
-    };
     needs.threads = static_cast<int>(min_of(plan_.threads, plan_.count()));
-    needs.scratch_bytes =
-        max_of(bytes_for(plan_.longest_sequence), bytes_for(plan_.shortest_sequence));
+    // The first slice of a head is its widest, and all long sequences take one kernel.
+    Task task = plan_.task(0);
+    for (Index length = min_of(plan_.shortest, kShortestChunkedRun);
+         length <= min_of(plan_.longest, kShortestChunkedRun); ++length) {
+      task.kernel = choice_for(length).kernel;
+      needs.scratch_bytes = max_of(needs.scratch_bytes, kernels.forward(problem, task, nullptr));
+    }
   }
 
   [[nodiscard]] KernelChoice report() const {
@@ -58,18 +60,38 @@ class ForwardJob {
 
   void run(Index index, std::byte* scratch, bool is_last) const {
     Task task = plan_.task(index);
-    task.is_last = is_last;
     const Sequence sequence = problem_.sequence(task.sequence);
     if (sequence.slot >= 0) {
+      task.kernel = choice_for(sequence.length()).kernel;
+      task.is_last = is_last;
       kernels_.forward(problem_, task, scratch);
     } else if (index % plan_.per_sequence() == 0) {
-      write_padding(problem_, sequence);
+      zero_output(sequence);
     }
+  }
+
+  /// One of `parts` equal shares of the tokens after the last sequence.
+  void zero_trailing_padding(int part, int parts) const {
+    const Sequence all = problem_.trailing_padding();
+    zero_output({all.row, all.begin + all.length() * part / parts,
+                 all.begin + all.length() * (part + 1) / parts, all.slot});
   }
 
  private:
   [[nodiscard]] SequenceChoice choice_for(Index length) const {
     return choose_kernel(problem_, length, kernels_.vector_bytes());
+  }
+
+  /// Half of a graph's bucket can be padding, which is too much to write element by element.
+  void zero_output(const Sequence& padding) const {
+    const Shape& shape = problem_.shape;
+    if (problem_.out.strides[3] != 1) return write_padding(problem_, padding);
+    for (Index token = padding.begin; token < padding.end; ++token) {
+      for (Index head = 0; head < shape.output_heads(); ++head) {
+        const MutableBlock row = token_block(problem_.out, {padding.row, token, 1}, head);
+        std::memset(row.data, 0, static_cast<std::size_t>(row.columns * size_of(row.dtype)));
+      }
+    }
   }
 
   const Kernels& kernels_;

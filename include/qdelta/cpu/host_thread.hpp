@@ -58,6 +58,7 @@ class CpuThread {
       job.run(task, memory + job.needs.scratch_offset(index_), task + 1 == own.end);
     }
     job.finish(own);
+    job.zero_trailing_padding(index_, count_);
   }
 
  private:

@@ -32,9 +32,8 @@ struct Kernels {
   template <class S>
   static Index forward_in(const Problem& problem, const Task& task, std::byte* scratch) {
     const Sequence sequence = problem.sequence(task.sequence);
-    const Kernel kernel = choose_kernel(problem, sequence.length(), vector_bytes()).kernel;
-    if (kernel != Kernel::chunked) {
-      return launch<RecurrentKernel<S>>(problem, task, sequence, scratch, kernel);
+    if (task.kernel != Kernel::chunked) {
+      return launch<RecurrentKernel<S>>(problem, task, sequence, scratch);
     }
     // Wide tiles serve where they add no padding. They round as narrow ones do.
     constexpr int kWide = kWideTileVectors<S>;
@@ -46,11 +45,11 @@ struct Kernels {
     return launch<ChunkedKernel<S, kTileVectors>>(problem, task, sequence, scratch);
   }
 
-  template <class Chosen, class Call, class Work, class... Choices>
+  template <class Chosen, class Call, class Work>
   static Index launch(const Call& call, const Work& task, const Sequence& sequence,
-                      std::byte* scratch, Choices... choices) {
+                      std::byte* scratch) {
     Arena arena(scratch);
-    Chosen kernel(call, task, arena, choices...);
+    Chosen kernel(call, task, arena);
     if (scratch != nullptr) kernel.run(sequence);
     return arena.used();
   }

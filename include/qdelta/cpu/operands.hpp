@@ -50,8 +50,8 @@ class Operands {
     read_plain(gate.values, tokens, head, to);
     if (gate.form == GateForm::plain) return;
     Vec rate = S::zero();
-    if (gate.form == GateForm::softplus_decay) {
-      rate = Vec(Real(-__builtin_exp(gate.a_log.get(head))));
+    if (gate.form != GateForm::linear_decay) {
+      rate = Vec(gate.a_log ? Real(-__builtin_exp(gate.a_log.get(head))) : Real(-1));
       const View& bias = gate.dt_bias;
       Pack<S>::fill({spare, 0}, 1, key_width_, 0);
       Pack<S>::read(
@@ -61,10 +61,16 @@ class Operands {
     for (Index t = 0; t < tokens.count; ++t) {
       for (Index d = 0; d < key_width_; d += S::kLanes) {
         const Vec stored = S::load(to[t] + d);
-        S::store(to[t] + d, gate.form == GateForm::linear_decay
-                                ? xsimd::log(stored)
-                                : rate * softplus(stored + S::load(spare + d)));
+        if (gate.form == GateForm::linear_decay) {
+          S::store(to[t] + d, xsimd::log(stored));
+          continue;
+        }
+        const Vec a = stored + S::load(spare + d);
+        S::store(to[t] + d, gate.form == GateForm::bounded_decay
+                                ? Vec(Real(gate.lower_bound)) / (Vec(Real(1)) + S::exp(rate * a))
+                                : rate * softplus(a));
       }
+      for (Index d = problem_.shape.key_dim; d < key_width_; ++d) to[t][d] = 0;
     }
   }
 

@@ -51,12 +51,18 @@ class PanelStages {
   /// A panel's worth of memory is fetched from `next` meanwhile.
   void decay_and_add(Panel from, Rows<Real> left, Panel right, Index depth, Panel to,
                      Address next) const {
-    const Real* decay = chunk_.whole_decay;
+    const StateDecay<S>& split = chunk_.state_decay;
+    const Real* decay = split.is_split ? split.factor : split.whole;
+    const Real* excess = split.is_split ? split.excess : nullptr;
     for_each_tile<kShallowTileRows<S, kVectors>>(
         keys_, [&]<int kRows>(Index first, Constant<kRows>) QDELTA_INLINE_LAMBDA {
           fetch<kRows * Panel::kRowBytes>(next + first * Panel::kRowBytes);
           PanelTile<kRows> tile;
           tile.add_product(as_left_transposed(left.from(0, first)), right.rows(), depth);
+          if (excess != nullptr) {
+            QDELTA_UNROLL
+            for (int i = 0; i < kRows; ++i) tile.add_row(i, excess[first + i], from[first + i]);
+          }
           QDELTA_UNROLL
           for (int i = 0; i < kRows; ++i) tile.add_row(i, decay[first + i], from[first + i]);
           tile.store(to.rows(first));

@@ -18,8 +18,6 @@ inline int useful_threads(const Shape& shape, Index tokens, int threads) {
 
 class Plan {
  public:
-  Index longest_sequence = 0;
-  Index shortest_sequence = 0;
   Index longest = 0;  ///< in tokens
   Index shortest = 0;
   int threads = 1;
@@ -30,8 +28,6 @@ class Plan {
     for (Index n = 0; n < shape_.sequences; ++n) {
       const Sequence sequence = problem.sequence(n);
       if (sequence.slot < 0) continue;
-      if (sequence.length() >= longest) longest_sequence = n;
-      if (sequence.length() < shortest) shortest_sequence = n;
       longest = max_of(longest, sequence.length());
       shortest = min_of(shortest, sequence.length());
       tokens += max_of(sequence.length(), 1);

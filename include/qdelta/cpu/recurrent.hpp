@@ -1,7 +1,6 @@
 // The token loop.
 #pragma once
 
-#include "qdelta/cpu/choice.hpp"
 #include "qdelta/cpu/operands.hpp"
 #include "qdelta/cpu/step.hpp"
 
@@ -13,17 +12,17 @@ class RecurrentKernel {
   using Vec = typename S::Vec;
 
  public:
-  RecurrentKernel(const Problem& problem, const Task& task, Arena& arena, Kernel kernel)
+  RecurrentKernel(const Problem& problem, const Task& task, Arena& arena)
       : problem_(problem),
         task_(task),
+        callers_(problem, task),
         operands_(problem),
         width_(round_up(task.columns, S::kLanes)),
-        kernel_(kernel) {
+        decay_(operands_.key_width(), arena) {
     const Index keys = operands_.key_width();
     token_ = {.q = arena.take<Real>(keys),
               .k = arena.take<Real>(keys),
               .v = arena.take<Real>(width_),
-              .alpha = arena.take<Real>(keys),
               .decayed_x = problem.x_kind == XKind::none ? nullptr : arena.take<Real>(keys),
               .decayed_q = arena.take<Real>(keys),
               .k_dot_q = 0,
@@ -31,19 +30,40 @@ class RecurrentKernel {
               .scale = static_cast<Real>(problem.scale),
               .out = arena.take<Real>(width_)};
     spare_ = arena.take<Real>(keys);
-    if (kernel_ == Kernel::on_copy) copy_ = arena.take_rows<Real>(problem.shape.key_dim, width_);
+    zeros_ = arena.take<Real>(state_width());
+    if (task.kernel == Kernel::on_copy || problem.commit) {
+      copy_ = arena.take_rows<Real>(state_rows(), state_width());
+    }
   }
 
   void run(const Sequence& sequence) {
+    const DType stored = task_.kernel == Kernel::on_copy ? dtype_of<Real> : problem_.final.dtype;
     for (Index place = task_.first_place; place < task_.first_place + task_.heads; ++place) {
-      run_head(sequence, value_head_at(problem_, place), state_after(place));
+      const Index head = value_head_at(problem_, place);
+      if (stored == dtype_of<Real>) {
+        run_head(sequence, head, state_after(place));
+      } else if constexpr (std::is_same_v<Real, float>) {
+        stored == DType::bf16 ? run_single_token<bf16>(sequence, head, state_after(place))
+                              : run_single_token<fp16>(sequence, head, state_after(place));
+      }
     }
   }
 
  private:
-  template <class Void>
-  [[nodiscard]] BasicBlock<Void> own_columns(const BasicBlock<Void>& block) const {
-    return block.some_columns(task_.first_column, task_.columns);
+  [[nodiscard]] bool by_value() const { return task_.kernel == Kernel::value_major; }
+  [[nodiscard]] Index state_rows() const { return by_value() ? width_ : problem_.shape.key_dim; }
+  [[nodiscard]] Index state_width() const { return by_value() ? problem_.shape.key_dim : width_; }
+
+  /// A state of the caller's, as rows in this kernel's orientation.
+  template <class Stored, class Void>
+  [[nodiscard]] Rows<Stored> rows_of(const BasicBlock<Void>& state) const {
+    return {static_cast<Stored*>(state.data), by_value() ? state.column_stride : state.row_stride};
+  }
+
+  /// Whether a step can write straight to it.
+  [[nodiscard]] bool fits(const MutableBlock& state) const {
+    return state && task_.kernel != Kernel::on_copy && state.dtype == dtype_of<Real> &&
+           (by_value() ? state.row_stride : state.column_stride) == 1;
   }
 
   /// The address of the state that this thread will most likely want next, or 0.
@@ -51,55 +71,77 @@ class RecurrentKernel {
     if (task_.is_last && place + 1 == task_.first_place + task_.heads) return 0;
     const bool wraps = place + 1 == problem_.shape.value_heads;
     const Index n = task_.sequence + (wraps ? 1 : 0);
-    const Index slot = n < problem_.shape.sequences ? problem_.sequence(n).slot : -1;
+    const Index slot = n < problem_.shape.sequences ? problem_.initial_slot(n) : -1;
     if (slot < 0) return 0;
     const Index head = value_head_at(problem_, wraps ? 0 : place + 1);
     return address_of(state_block(problem_.initial, slot, head).data);
   }
 
-  void run_head(const Sequence& sequence, Index head, Address next) {
-    const Block initial = own_columns(state_block(problem_.initial, sequence.slot, head));
-    const MutableBlock final = own_columns(state_block(problem_.final, sequence.slot, head));
-    Rows<const Real> from{copy_.data, copy_.stride};
-    Rows<Real> state = copy_;
-    if (kernel_ != Kernel::on_copy) {
-      const bool by_key = kernel_ == Kernel::key_major;
-      from = {static_cast<const Real*>(initial.data),
-              by_key ? initial.row_stride : initial.column_stride};
-      state = {static_cast<Real*>(final.data), by_key ? final.row_stride : final.column_stride};
-      // Only read from: Rows has no const form for the packer to take.
-      if (sequence.length() == 0) save({const_cast<Real*>(from.data), from.stride}, final);
-    } else if (initial) {
-      Pack<S>::read(initial, state, width_);
-    } else {
-      Pack<S>::fill(state, problem_.shape.key_dim, width_, 0);
+  /// Where the first token reads the state.
+  template <class Stored>
+  [[nodiscard]] Rows<const Stored> first_state(Index head) const {
+    const Block initial = callers_.initial(head);
+    if (!initial) {
+      Pack<S>::fill({zeros_, 0}, 1, state_width(), 0);
+      return {reinterpret_cast<const Stored*>(zeros_), 0};
     }
+    if (task_.kernel != Kernel::on_copy) return rows_of<const Stored>(initial);
+    Pack<S>::read(initial, copy_, width_);
+    return {reinterpret_cast<const Stored*>(copy_.data), copy_.stride};
+  }
+
+  /// Each step writes where its state is wanted, so that it need not be copied there.
+  void run_head(const Sequence& sequence, Index head, Address next) {
+    const Index committed = problem_.committed(task_.sequence);
+    const MutableBlock final = callers_.final(head);
+    Rows<const Real> from = first_state<Real>(head);
+    // Only read from: Rows has no const form for the packer to take.
+    if (committed == 0) save({const_cast<Real*>(from.data), from.stride}, final);
 
     for (Index done = 1; done <= sequence.length(); ++done) {
       const Tokens token{sequence.row, sequence.begin + done - 1, 1};
-      read_token(token, head);
-      update_state(from, state, done == sequence.length() ? next : 0);
-      from = {state.data, state.stride};
-      write_outputs(token, head, state);
-      if (problem_.snapshots && done % problem_.snapshot_every == 0) {
-        const Index entry = done / problem_.snapshot_every - 1;
-        save(state, own_columns(state_block(problem_.snapshots, task_.sequence, entry, head)));
+      const MutableBlock snapshot = callers_.snapshot(done, head);
+      const bool last = done == sequence.length();
+      Rows<Real> to = copy_;
+      if (fits(snapshot)) {
+        to = rows_of<Real>(snapshot);
+      } else if (done <= committed && fits(final)) {
+        to = rows_of<Real>(final);
+      } else if (last && done > committed && !snapshot && problem_.query_group_size() == 1) {
+        to = {};  // nothing reads this state
       }
+      read_token(token, head);
+      step(from, to, last ? next : 0);
+      from = {to.data, to.stride};
+      write_outputs(token, head, to);
+      if (snapshot.data != to.data) save(to, snapshot);
+      if (done == committed && final.data != to.data) save(to, final);
     }
-    if (kernel_ == Kernel::on_copy) save(state, final);
+  }
+
+  /// On a state of 16 bits, which is widened and rounded in registers.
+  template <class Stored>
+  void run_single_token(const Sequence& sequence, Index head, Address next) {
+    const Tokens token{sequence.row, sequence.begin, 1};
+    read_token(token, head);
+    step(first_state<Stored>(head), rows_of<Stored>(callers_.final(head)), next);
+    write_outputs(token, head, {});
   }
 
   void save(Rows<Real> state, const MutableBlock& to) const {
-    Pack<S>::write(state, kernel_ == Kernel::value_major ? to.transposed() : to);
+    if (to) Pack<S>::write(state, by_value() ? to.transposed() : to);
   }
 
   /// `next` is a state to fetch meanwhile, or 0.
-  void update_state(Rows<const Real> from, Rows<Real> to, Address next) const {
+  template <class Stored>
+  void step(Rows<const Stored> from, Rows<Stored> to, Address next) const {
     const Index keys = problem_.shape.key_dim;
-    Step<S> step(token_, keys, width_,
-                 next != 0 ? StateFetcher(next, keys * width_ * Index{sizeof(Real)})
-                           : StateFetcher(address_of(token_.k), 0));
-    if (kernel_ == Kernel::value_major) return step.value_major(from, to);
+    const Index element =
+        task_.kernel == Kernel::on_copy ? size_of(problem_.initial.dtype) : Index{sizeof(Stored)};
+    Step<S, Stored> step(token_, decay_, keys, width_,
+                         next != 0 ? StateFetcher(next, keys * width_ * element)
+                                   : StateFetcher(address_of(token_.k), 0));
+    if (by_value()) return step.value_major(from, to);
     step.key_major(from, to);
   }
 
@@ -116,18 +158,17 @@ class RecurrentKernel {
     const Index keys = operands_.key_width();
     read_query(token, head, 0);
     operands_.read_normalised(problem_.k, token, problem_.key_head(head), {token_.k, 0});
-    Pack<S>::read(own_columns(token_block(problem_.v, token, head)), {token_.v, 0}, width_);
+    Pack<S>::read(task_.own_columns(token_block(problem_.v, token, head)), {token_.v, 0}, width_);
     token_.beta = gate_or(problem_.beta, token, head, 1);
     if (problem_.decay == Decay::per_key) {
-      operands_.read_key_gates(token, head, {token_.alpha, 0}, spare_);
-      Operands<S>::exponentiate(token_.alpha, keys);
+      operands_.read_key_gates(token, head, {decay_.whole, 0}, spare_);
+      decay_.exponentiate();
     } else {
-      const double g = gate_or(problem_.log_decay, token, head, 0);
-      Pack<S>::fill({token_.alpha, 0}, 1, keys, static_cast<Real>(__builtin_exp(g)));
+      decay_.set_for_all_keys(gate_or(problem_.log_decay, token, head, 0));
     }
     token_.k_dot_q = S::dot(token_.k, token_.q, keys);
     for (Index d = 0; d < keys; d += S::kLanes) {
-      S::store(token_.decayed_q + d, S::load(token_.q + d) * S::load(token_.alpha + d));
+      S::store(token_.decayed_q + d, S::load(token_.q + d) * S::load(decay_.whole + d));
     }
     if (problem_.x_kind == XKind::none) return;
 
@@ -140,7 +181,7 @@ class RecurrentKernel {
     for (Index d = 0; d < keys; d += S::kLanes) {
       Vec entry = S::load(x + d);
       if (problem_.lambda) entry = S::fma(lambda, S::load(token_.q + d), entry);  // x = k + λq
-      S::store(token_.decayed_x + d, entry * S::load(token_.alpha + d));
+      S::store(token_.decayed_x + d, entry * S::load(decay_.whole + d));
     }
   }
 
@@ -154,17 +195,20 @@ class RecurrentKernel {
                     Rows<Real>{token_.out, 0});
       }
       const Index out_head = problem_.output_head(head, query_in_group);
-      Pack<S>::write({token_.out, 0}, own_columns(token_block(problem_.out, token, out_head)));
+      Pack<S>::write({token_.out, 0},
+                     task_.own_columns(token_block(problem_.out, token, out_head)));
     }
   }
 
   const Problem& problem_;
   const Task& task_;
+  TaskStates callers_;
   Operands<S> operands_;
   Index width_;
-  Kernel kernel_;
+  StateDecay<S> decay_;
   Token<Real> token_;
   Real* spare_;
+  Real* zeros_;  ///< every row of a state that starts from zero
   Rows<Real> copy_;
 };
 

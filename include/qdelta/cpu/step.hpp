@@ -1,18 +1,19 @@
 // One token's step on one state, in either orientation.
 #pragma once
 
+#include "qdelta/cpu/decay.hpp"
 #include "qdelta/cpu/prefetch.hpp"
+#include "qdelta/simd/state_vectors.hpp"
 #include "qdelta/simd/tile.hpp"
 
 namespace qdelta::detail::cpu {
 
-/// A token's vectors, padded with zeros to whole vectors.
+/// A token's vectors, padded with zeros to whole vectors. A step may overwrite them.
 template <class Real>
 struct Token {
   Real* q;
   Real* k;
-  Real* v;  ///< a step may overwrite it
-  Real* alpha;
+  Real* v;
   Real* decayed_x;  ///< α ⊙ x, so that S'ᵀx = Sᵀ(α ⊙ x); null for x = 0
   Real* decayed_q;  ///< α ⊙ q
   Real k_dot_q;
@@ -22,34 +23,49 @@ struct Token {
 };
 
 /// A step reads the state twice, the second time from cache. Meanwhile it fetches the state that
-/// comes next, so that memory is never idle.
-template <class S>
+/// comes next, so that memory is never idle. `from` and `to` may be the same, and with a null `to`
+/// the step gives only the output.
+template <class S, class Stored = typename S::Real>
 class Step {
   using Real = typename S::Real;
   using Vec = typename S::Vec;
+  using State = StateVectors<S, Stored>;
   static constexpr int kLanes = S::kLanes;
+  static constexpr int kGroup = State::kVectors;
 
  public:
-  QDELTA_INLINE Step(const Token<Real>& token, Index keys, Index columns, StateFetcher next)
-      : token_(token), keys_(keys), columns_(columns), next_(next) {}
+  QDELTA_INLINE Step(const Token<Real>& token, const StateDecay<S>& decay, Index keys,
+                     Index columns, StateFetcher next)
+      : token_(token), decay_(decay), keys_(keys), columns_(columns), next_(next) {}
 
-  /// For a state stored as K rows. `from` and `to` may be the same.
-  QDELTA_INLINE void key_major(Rows<const Real> from, Rows<Real> to) {
-    constexpr int kWidest = S::kRegisters / 4;
-    for_each_tile<kWidest>(
-        columns_ / kLanes, [&]<int kVectors>(Index first, Constant<kVectors>) QDELTA_INLINE_LAMBDA {
-          const Index column = first * kLanes;
-          step_columns<kVectors>(from.from(0, column), to.from(0, column), column);
-        });
+  /// For a state stored as K rows.
+  QDELTA_INLINE void key_major(Rows<const Stored> from, Rows<Stored> to) {
+    if constexpr (kGroup > 1) {
+      rewrite<false>(token_.k);
+      rewrite<false>(decay_.whole);
+    }
+    constexpr int kWidest = S::kRegisters / 4 / kGroup;
+    for_each_tile<kWidest>(columns_ / (kGroup * kLanes),
+                           [&]<int kGroups>(Index first, Constant<kGroups>) QDELTA_INLINE_LAMBDA {
+                             step_columns<kGroups * kGroup>(from, to, first * kGroup * kLanes);
+                           });
   }
 
   /// For a state stored as V rows, which it takes in bands of kLanes.
-  QDELTA_INLINE void value_major(Rows<const Real> from, Rows<Real> to) {
+  QDELTA_INLINE void value_major(Rows<const Stored> from, Rows<Stored> to) {
+    if constexpr (kGroup > 1) {
+      rewrite<true>(token_.k);
+      rewrite<true>(decay_.whole);
+      rewrite<true>(token_.decayed_q);
+      if (token_.decayed_x != nullptr) rewrite<true>(token_.decayed_x);
+    }
     // The reads run one band ahead, so that the writes do not wait for their sums.
     for (Index band = 0; band <= columns_; band += kLanes) {
       if (band < columns_) read_band(from.from(band), band);
-      for (Index row = max_of(band - kLanes, 0); row < band; row += kRows) {
-        write_half_band(from.from(row), to.from(row), token_.v + row);
+      for (Index row = max_of(band - kLanes, 0); row < band && to.data != nullptr; row += kRows) {
+        with_decay([&](auto is_split) QDELTA_INLINE_LAMBDA {
+          write_half_band(is_split, from.from(row), to.from(row), token_.v + row);
+        });
       }
     }
   }
@@ -61,92 +77,167 @@ class Step {
   /// Each of the two passes fetches half as much as it covers.
   template <int kVectors>
   QDELTA_INLINE void fetch_ahead() {
-    next_.step<kVectors * Index{sizeof(Vec)} / 2>();
+    next_.step<kVectors * kLanes * Index{sizeof(Stored)} / 2>();
+  }
+
+  /// Makes a vector over the keys an operand for `State`, and puts it in lane order if kReorder.
+  template <bool kReorder>
+  QDELTA_INLINE void rewrite(Real* values) const {
+    constexpr int kVectors = kReorder ? kGroup : 1;
+    for (Index d = 0; d < keys_; d += kVectors * kLanes) {
+      Vec group[kVectors];
+      for (int j = 0; j < kVectors; ++j) group[j] = S::load(values + d + j * kLanes);
+      if constexpr (kReorder) State::to_lane_order(group);
+      for (int j = 0; j < kVectors; ++j) {
+        S::store(values + d + j * kLanes, State::as_operand(group[j]));
+      }
+    }
+  }
+
+  /// Calls `visit(is_split)` with a constant. Rounding to 16 bits hides what splitting would keep.
+  template <class Visit>
+  QDELTA_INLINE void with_decay(const Visit& visit) const {
+    if constexpr (std::is_same_v<Stored, float>) {
+      if (decay_.is_split) return visit(std::true_type{});
+    }
+    visit(std::false_type{});
+  }
+
+  /// What a step does to some keys: s becomes α s + k z.
+  template <bool kSplit>
+  struct Update {
+    Vec factor;
+    Vec excess;
+    Vec k;
+
+    QDELTA_INLINE Vec operator()(Vec s, Vec z) const {
+      return S::fma(factor, s, kSplit ? S::fma(excess, s, k * z) : k * z);
+    }
+  };
+
+  /// For key d in every lane, or for the keys from d on.
+  template <bool kSplit, bool kBroadcast>
+  [[nodiscard]] QDELTA_INLINE Update<kSplit> update_at(Index d) const {
+    const auto get = [d](const Real* values) QDELTA_INLINE_LAMBDA {
+      return kBroadcast ? Vec(values[d]) : S::load(values + d);
+    };
+    if constexpr (kSplit) return {get(decay_.factor), get(decay_.excess), get(token_.k)};
+    return {get(decay_.whole), S::zero(), get(token_.k)};
   }
 
   /// Returns z = β (v − S'ᵀx), and writes o = scale · (S'ᵀq + (k·q) z).
   [[nodiscard]] QDELTA_INLINE Vec correct_and_output(Vec x_read, Vec q_read, Index column) const {
     const Vec z = Vec(token_.beta) * (S::load(token_.v + column) - x_read);
     S::store(token_.out + column, Vec(token_.scale) * S::fma(Vec(token_.k_dot_q), z, q_read));
-    return z;
+    return State::as_operand(z);
   }
 
   template <int kVectors>
-  QDELTA_INLINE void step_columns(Rows<const Real> from, Rows<Real> to, Index column) {
+  QDELTA_INLINE void step_columns(Rows<const Stored> from, Rows<Stored> to, Index column) {
     // S'ᵀx and S'ᵀq in one read, which leaves each pass two operations for each entry.
     Tile<S, 2, kVectors> reads;
     for (Index d = 0; d < keys_; ++d) {
       fetch_ahead<kVectors>();
       Vec row[kVectors];
       QDELTA_UNROLL
-      for (int j = 0; j < kVectors; ++j) row[j] = S::load(from[d] + j * kLanes);
+      for (int j = 0; j < kVectors; j += kGroup)
+        State::load(from[d] + column + j * kLanes, row + j);
       if (token_.decayed_x != nullptr) reads.add_row(0, token_.decayed_x[d], row);
       reads.add_row(1, token_.decayed_q[d], row);
     }
     Vec z[kVectors];
     QDELTA_UNROLL
-    for (int j = 0; j < kVectors; ++j) {
-      z[j] = correct_and_output(reads.at[0][j], reads.at[1][j], column + j * kLanes);
+    for (int j = 0; j < kVectors; j += kGroup) {
+      State::to_memory_order(reads.at[0] + j);
+      State::to_memory_order(reads.at[1] + j);
+      QDELTA_UNROLL
+      for (int i = j; i < j + kGroup; ++i) {
+        z[i] = correct_and_output(reads.at[0][i], reads.at[1][i], column + i * kLanes);
+      }
+      State::to_lane_order(z + j);
     }
-    // S = Diag(α) S + k zᵀ, from the last row up, because those are still in L1.
+    if (to.data == nullptr) return;
+    with_decay([&](auto is_split) QDELTA_INLINE_LAMBDA {
+      write_columns(is_split, from.from(0, column), to.from(0, column), z);
+    });
+  }
+
+  /// S = Diag(α) S + k zᵀ, from the last row up, because those are still in L1.
+  template <bool kSplit, int kVectors>
+  QDELTA_INLINE void write_columns(std::bool_constant<kSplit>, Rows<const Stored> from,
+                                   Rows<Stored> to, const Vec (&z)[kVectors]) {
     for (Index d = keys_ - 1; d >= 0; --d) {
       fetch_ahead<kVectors>();
-      const Vec alpha(token_.alpha[d]);
-      const Vec k(token_.k[d]);
+      const auto update = update_at<kSplit, true>(d);
       QDELTA_UNROLL
-      for (int j = 0; j < kVectors; ++j) {
-        S::store(to[d] + j * kLanes, S::fma(alpha, S::load(from[d] + j * kLanes), k * z[j]));
+      for (int j = 0; j < kVectors; j += kGroup) {
+        Vec group[kGroup];
+        State::load(from[d] + j * kLanes, group);
+        QDELTA_UNROLL
+        for (int i = 0; i < kGroup; ++i) group[i] = update(group[i], z[j + i]);
+        State::store(to[d] + j * kLanes, group);
       }
     }
   }
 
   /// Leaves z in place of v.
-  QDELTA_INLINE void read_band(Rows<const Real> from, Index column) {
-    Vec first = read_half_band(from);
-    Vec second = read_half_band(from.from(kLanes / 2));
+  QDELTA_INLINE void read_band(Rows<const Stored> from, Index column) {
+    const bool erases = token_.decayed_x != nullptr;
+    Vec first = erases ? read_half_band<true>(from) : read_half_band<false>(from);
+    Vec second =
+        erases ? read_half_band<true>(from.from(kRows)) : read_half_band<false>(from.from(kRows));
     S::template exchange<kLanes / 2>(first, second);
     S::store(token_.v + column, correct_and_output(first, second, column));
   }
 
   /// S'ᵀx in the lower lanes, and S'ᵀq in the upper.
-  QDELTA_INLINE Vec read_half_band(Rows<const Real> from) {
+  template <bool kErases>
+  QDELTA_INLINE Vec read_half_band(Rows<const Stored> from) {
     Vec sums[kLanes];
     QDELTA_UNROLL
     for (int i = 0; i < kLanes; ++i) sums[i] = S::zero();
-    for (Index d = 0; d < keys_; d += kLanes) {
-      fetch_ahead<kRows>();
-      Vec rows[kRows];
-      const Vec q = S::load(token_.decayed_q + d);
+    for (Index d = 0; d < keys_; d += kGroup * kLanes) {
+      fetch_ahead<kRows * kGroup>();
       QDELTA_UNROLL
       for (int i = 0; i < kRows; ++i) {
-        rows[i] = S::load(from[i] + d);
-        sums[kRows + i] = S::fma(q, rows[i], sums[kRows + i]);
+        Vec group[kGroup];
+        State::load(from[i] + d, group);
+        QDELTA_UNROLL
+        for (int j = 0; j < kGroup; ++j) {
+          const Index at = d + j * kLanes;
+          sums[kRows + i] = S::fma(S::load(token_.decayed_q + at), group[j], sums[kRows + i]);
+          if constexpr (kErases)
+            sums[i] = S::fma(S::load(token_.decayed_x + at), group[j], sums[i]);
+        }
       }
-      if (token_.decayed_x == nullptr) continue;
-      const Vec x = S::load(token_.decayed_x + d);
-      QDELTA_UNROLL
-      for (int i = 0; i < kRows; ++i) sums[i] = S::fma(x, rows[i], sums[i]);
     }
     return S::row_sums(sums);
   }
 
-  QDELTA_INLINE void write_half_band(Rows<const Real> from, Rows<Real> to,
-                                     const Real* corrections) {
+  template <bool kSplit>
+  QDELTA_INLINE void write_half_band(std::bool_constant<kSplit>, Rows<const Stored> from,
+                                     Rows<Stored> to, const Real* corrections) {
     Vec z[kRows];
     QDELTA_UNROLL
     for (int i = 0; i < kRows; ++i) z[i] = Vec(corrections[i]);
-    for (Index d = 0; d < keys_; d += kLanes) {
-      fetch_ahead<kRows>();
-      const Vec alpha = S::load(token_.alpha + d);
-      const Vec k = S::load(token_.k + d);
+    for (Index d = 0; d < keys_; d += kGroup * kLanes) {
+      fetch_ahead<kRows * kGroup>();
+      Update<kSplit> updates[kGroup];
+      QDELTA_UNROLL
+      for (int j = 0; j < kGroup; ++j) updates[j] = update_at<kSplit, false>(d + j * kLanes);
       QDELTA_UNROLL
       for (int i = 0; i < kRows; ++i) {
-        S::store(to[i] + d, S::fma(alpha, S::load(from[i] + d), k * z[i]));
+        Vec group[kGroup];
+        State::load(from[i] + d, group);
+        QDELTA_UNROLL
+        for (int j = 0; j < kGroup; ++j) group[j] = updates[j](group[j], z[i]);
+        State::store(to[i] + d, group);
       }
     }
   }
 
   Token<Real> token_;
+  StateDecay<S> decay_;
   Index keys_;
   Index columns_;
   StateFetcher next_;

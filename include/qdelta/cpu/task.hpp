@@ -2,12 +2,20 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "qdelta/core/problem.hpp"
 #include "qdelta/cpu/tuning.hpp"
 #include "qdelta/simd/rows.hpp"
 
 namespace qdelta::detail::cpu {
+
+enum class Kernel : std::uint8_t {
+  chunked,
+  key_major,    ///< the token loop, on the caller's state of K rows
+  value_major,  ///< the token loop, on the caller's state of V rows
+  on_copy,      ///< the token loop, on a padded copy of the state
+};
 
 /// Some columns of the states of some heads, over one whole sequence.
 struct Task {
@@ -16,7 +24,13 @@ struct Task {
   Index heads = 1;
   Index first_column = 0;
   Index columns = 0;
+  Kernel kernel = Kernel::chunked;
   bool is_last = false;  ///< the task after it is another thread's
+
+  template <class Void>
+  [[nodiscard]] QDELTA_INLINE BasicBlock<Void> own_columns(const BasicBlock<Void>& block) const {
+    return block.some_columns(first_column, columns);
+  }
 };
 
 /// One of `groups` sets of output heads that share no q or k with the rest, over one sequence.
@@ -70,6 +84,36 @@ QDELTA_INLINE BasicBlock<Void> state_block(const BasicView<Void>& states, Indice
   return block_at(states, states.offset(index...), states.shape[kAxis], states.shape[kAxis + 1],
                   states.strides[kAxis], states.strides[kAxis + 1]);
 }
+
+/// A task's columns of the states that its sequence reads and writes. Each may be absent.
+class TaskStates {
+ public:
+  QDELTA_INLINE TaskStates(const Problem& problem, const Task& task)
+      : problem_(problem), task_(task) {}
+
+  [[nodiscard]] QDELTA_INLINE Block initial(Index head) const {
+    const Index slot = problem_.initial_slot(task_.sequence);
+    return slot < 0 ? Block{} : task_.own_columns(state_block(problem_.initial, slot, head));
+  }
+
+  /// For the state after `Problem::committed` tokens.
+  [[nodiscard]] QDELTA_INLINE MutableBlock final(Index head) const {
+    const Index slot = problem_.final_slot(task_.sequence);
+    return slot < 0 ? MutableBlock{} : task_.own_columns(state_block(problem_.final, slot, head));
+  }
+
+  /// For the state after `done` tokens, 1 or more.
+  [[nodiscard]] QDELTA_INLINE MutableBlock snapshot(Index done, Index head) const {
+    if (!problem_.snapshots || done % problem_.snapshot_every != 0) return {};
+    const Index entry = problem_.snapshot_entry(task_.sequence, done / problem_.snapshot_every - 1);
+    if (entry < 0) return {};
+    return task_.own_columns(state_block(problem_.snapshots, task_.sequence, entry, head));
+  }
+
+ private:
+  const Problem& problem_;
+  const Task& task_;
+};
 
 /// A bump allocator over one thread's scratch memory. With no memory, it only measures: a kernel's
 /// constructor is thus the one statement of what it needs.

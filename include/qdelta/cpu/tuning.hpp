@@ -11,6 +11,8 @@ inline constexpr Index kDefaultChunk = 16;
 inline constexpr Index kLargestChunk = 256;
 /// Shorter runs go token by token: packing the state would cost more than chunking saves.
 inline constexpr Index kShortestChunkedRun = 6;
+/// A decay whose logarithm is above this would drift by more than 1e-6 if it were rounded whole.
+inline constexpr double kSlowLogDecay = -1.0 / 32;
 /// Terms of a product with the state between two steps of the prefetcher.
 inline constexpr Index kKeysPerPrefetch = 32;
 

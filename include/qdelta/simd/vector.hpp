@@ -97,6 +97,15 @@ struct Simd {
     exchange<kBit>(a, b, std::make_integer_sequence<int, kLanes>{});
   }
 
+  /// The even lanes of both go to `a`, and the odd ones to `b`.
+  static QDELTA_INLINE void deinterleave(Vec& a, Vec& b) {
+    deinterleave(a, b, std::make_integer_sequence<int, kLanes>{});
+  }
+  /// The inverse.
+  static QDELTA_INLINE void interleave(Vec& a, Vec& b) {
+    interleave(a, b, std::make_integer_sequence<int, kLanes>{});
+  }
+
   /// Transposes a square block, one bit of the index at a time.
   template <int kBit = kLanes / 2>
   static QDELTA_INLINE void transpose(Vec (&rows)[kLanes]) {
@@ -158,6 +167,20 @@ struct Simd {
     const Register second = b;
     a = shuffle<((kLane & kBit) != 0 ? kLanes + kLane - kBit : kLane)...>(first, second);
     b = shuffle<((kLane & kBit) != 0 ? kLanes + kLane : kLane + kBit)...>(first, second);
+  }
+
+  template <int... kLane>
+  static QDELTA_INLINE void deinterleave(Vec& a, Vec& b, std::integer_sequence<int, kLane...>) {
+    const Register first = a;
+    a = shuffle<(2 * kLane)...>(first, b);
+    b = shuffle<(2 * kLane + 1)...>(first, b);
+  }
+
+  template <int... kLane>
+  static QDELTA_INLINE void interleave(Vec& a, Vec& b, std::integer_sequence<int, kLane...>) {
+    const Register even = a;
+    a = shuffle<(kLane % 2 * kLanes + kLane / 2)...>(even, b);
+    b = shuffle<(kLane % 2 * kLanes + (kLanes + kLane) / 2)...>(even, b);
   }
 
   // xsimd 8 has no shuffle of two vectors.

@@ -45,7 +45,7 @@ class ThroughHeadDecay {
     const StateProducts<S>& p = products_;
     Vec whole = S::zero();
     for (Index d = 0; d < width_; d += S::kLanes) whole += S::load(p.d_whole_decay + d);
-    Real from_state = c.whole_decay[0] * S::sum(whole);
+    Real from_state = c.state_decay.whole[0] * S::sum(whole);
     for (Index j = 0; j < c.count; ++j) {  // through D_Cj k_j
       spanning_[j] = c.until_end[j] * S::dot(c.keys[j], p.d_decayed_keys[j], width_);
     }

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "qdelta/core/explain.hpp"
+#include "qdelta/core/padding.hpp"
 #include "qdelta/cpu/backward/shared_gate.hpp"
 #include "qdelta/cpu/plan.hpp"
 #include "qdelta/cpu/queues.hpp"
@@ -17,6 +18,7 @@ class BackwardJob {
 
   BackwardJob(const Kernels& kernels, const BackwardProblem& problem, int available_threads)
       : kernels_(kernels),
+        original_(problem),
         problem_(problem),
         groups_(std::gcd(shape().query_heads, shape().key_heads)),
         beta_(problem.wanted.beta, shape()),
@@ -78,11 +80,16 @@ class BackwardJob {
     kernels_.backward(problem_, {index / groups_, index % groups_, groups_}, scratch);
   }
 
+  void zero_trailing_padding(int part, int parts) const {
+    if (part + 1 == parts) write_trailing_padding(original_);
+  }
+
  private:
   [[nodiscard]] const Shape& shape() const { return problem_.forward.shape; }
 
   const Kernels& kernels_;
-  BackwardProblem problem_;
+  const BackwardProblem& original_;
+  BackwardProblem problem_;  ///< with the gradients of shared gates by head
   Index groups_;
   SharedGateGradient beta_;
   SharedGateGradient lambda_;

@@ -23,7 +23,7 @@ void through_key_decay(const Chunk<S>& c, const StateProducts<S>& products, Inde
     until_end *= S::load(alpha[j]);
   }
 
-  Vec from_state = S::load(c.whole_decay + d) * S::load(products.d_whole_decay + d);
+  Vec from_state = S::load(c.state_decay.whole + d) * S::load(products.d_whole_decay + d);
   for (Index i = c.count - 1; i >= 0; --i) {
     const Vec query = S::load(c.pairs[2 * i + 1] + d);
     Vec minus_x = c.erases() ? -S::load(c.pairs[2 * i] + d) : S::zero();
