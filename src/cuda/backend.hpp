@@ -5,7 +5,8 @@
 #include <memory>
 #include <string>
 
-#include "qdelta/core/problem.hpp"
+#include "qdelta/core/explain.hpp"
+#include "qdelta/core/workspace.hpp"
 #include "qdelta/cuda/error.hpp"
 
 namespace qdelta {
@@ -23,14 +24,18 @@ class CudaExecutor {
  public:
   static constexpr Device device = Device::cuda;
 
-  explicit CudaExecutor(void* stream = nullptr, int ordinal = 0);
+  /// A limit on the shared memory of a block makes it choose kernels as on a smaller GPU.
+  explicit CudaExecutor(void* stream = nullptr, int ordinal = 0, int shared_bytes_limit = 0);
   CudaExecutor(CudaExecutor&&) noexcept;
   CudaExecutor& operator=(CudaExecutor&&) noexcept;
   ~CudaExecutor();
 
   void run(const detail::Problem& problem);
   void run(const detail::BackwardProblem& problem);
-  /// Grows the workspace to what `run(problem)` needs.
+  [[nodiscard]] KernelChoice explain(const detail::Problem& problem) const;
+  [[nodiscard]] KernelChoice explain(const detail::BackwardProblem& problem) const;
+  void set_workspace(const Workspace& workspace);
+  /// Grows its own workspace to what `run(problem)` needs.
   void reserve(const detail::Problem& problem);
   void reserve(const detail::BackwardProblem& problem);
   [[nodiscard]] std::size_t workspace_bytes() const;
@@ -46,7 +51,8 @@ class StagedCuda {
 
   struct Settings {
     int ordinal = 0;
-    Index repeat = 1;  ///< runs of each call, all from the same inputs, for timing
+    Index repeat = 1;            ///< runs of each call, all from the same inputs, for timing
+    int shared_bytes_limit = 0;  ///< as for `CudaExecutor`
   };
 
   StagedCuda() : StagedCuda(Settings{}) {}
@@ -54,6 +60,12 @@ class StagedCuda {
 
   void run(const detail::Problem& problem);
   void run(const detail::BackwardProblem& problem);
+  [[nodiscard]] KernelChoice explain(const detail::Problem& problem) const {
+    return executor_.explain(problem);
+  }
+  [[nodiscard]] KernelChoice explain(const detail::BackwardProblem& problem) const {
+    return executor_.explain(problem);
+  }
   /// The GPU's time for the fastest run of the last call, without the copies.
   [[nodiscard]] double seconds() const { return seconds_; }
   /// The GPU's name.

@@ -4,8 +4,11 @@
 
 namespace qdelta::runtime {
 
-CudaExecutor::CudaExecutor(void* stream, int ordinal)
-    : cuda_(std::make_unique<Cuda>(static_cast<cudaStream_t>(stream), ordinal)) {}
+CudaExecutor::CudaExecutor(void* stream, int ordinal, int shared_bytes_limit) {
+  detail::gpu::Gpu gpu = detail::gpu::describe_gpu(ordinal);
+  if (shared_bytes_limit > 0) gpu.shared_bytes = std::min(gpu.shared_bytes, shared_bytes_limit);
+  cuda_ = std::make_unique<Cuda>(static_cast<cudaStream_t>(stream), gpu);
+}
 CudaExecutor::CudaExecutor(CudaExecutor&&) noexcept = default;
 CudaExecutor& CudaExecutor::operator=(CudaExecutor&&) noexcept = default;
 CudaExecutor::~CudaExecutor() = default;
@@ -14,6 +17,13 @@ void CudaExecutor::run(const detail::Problem& problem) { cuda_->run(problem); }
 void CudaExecutor::reserve(const detail::Problem& problem) { cuda_->reserve(problem); }
 void CudaExecutor::run(const detail::BackwardProblem& problem) { cuda_->run(problem); }
 void CudaExecutor::reserve(const detail::BackwardProblem& problem) { cuda_->reserve(problem); }
+KernelChoice CudaExecutor::explain(const detail::Problem& problem) const {
+  return cuda_->explain(problem);
+}
+KernelChoice CudaExecutor::explain(const detail::BackwardProblem& problem) const {
+  return cuda_->explain(problem);
+}
+void CudaExecutor::set_workspace(const Workspace& workspace) { cuda_->set_workspace(workspace); }
 std::size_t CudaExecutor::workspace_bytes() const { return cuda_->workspace_bytes(); }
 
 }  // namespace qdelta::runtime

@@ -1,38 +1,67 @@
-// The kernels that a forward pass takes.
+// From the choice of kernel to its workspace and its launches. `schedule` divides the arena, and
+// launches unless that only counts.
 #pragma once
 
+#include <concepts>
+
+#include "qdelta/cuda/backward/chunked.cuh"
+#include "qdelta/cuda/backward/general.cuh"
 #include "qdelta/cuda/chunk/forward.cuh"
+#include "qdelta/cuda/kernel_choice.cuh"
 #include "qdelta/cuda/recurrent/decode.cuh"
+#include "qdelta/cuda/recurrent/decode_mma.cuh"
 #include "qdelta/cuda/recurrent/general.cuh"
 #include "qdelta/cuda/recurrent/step.cuh"
 
 namespace qdelta::detail::gpu {
 
-/// Divides the arena, and launches unless that only counts.
-inline void schedule(const Queue& queue, const Problem& given, Arena& arena) {
+/// `scratch` is for the general kernel.
+template <class T>
+void launch_token_loop(const Queue& queue, const Problem& p, TokenLoop loop, const Routing& routing,
+                       double* scratch) {
+  const bool wide = p.options.precision == Precision::f64;
+  switch (loop) {
+    case TokenLoop::decode_mma: return launch_decode_mma<T>(queue, p, routing);
+    case TokenLoop::decode: return launch_decode<T>(queue, p, routing);
+    case TokenLoop::step: return launch_step(queue, p, routing);
+    case TokenLoop::general:
+      return (wide ? launch_general<double> : launch_general<float>)(queue, p, routing, scratch);
+  }
+}
+
+inline void schedule(const Queue& queue, const Problem& given, const ForwardChoice& choice,
+                     Arena& arena) {
   const bool half = given.v.dtype == DType::f16;
-  const bool general = involves_f64(given) || !can_step(given);
+  const auto token_loop = half ? launch_token_loop<__half> : launch_token_loop<__nv_bfloat16>;
   double* const scratch = arena.take<double>(
-      general ? general_blocks(queue.gpu, given.shape) * given.shape.key_dim : 0);
-  const auto launch_token_loop = [&](const Problem& p, const Routing& routing) {
-    if (!general && can_decode(p)) {
-      return (half ? launch_decode<__half> : launch_decode<__nv_bfloat16>)(queue, p, routing);
-    }
-    if (!general) return launch_step(queue, p, routing);
-    const bool wide = p.options.precision == Precision::f64;
-    (wide ? launch_general<double> : launch_general<float>)(queue, p, routing, scratch);
-  };
-  if (!can_chunk(queue.gpu, given)) {
-    if (!arena.counts()) launch_token_loop(given, {});
+      choice.loop == TokenLoop::general ? general_blocks(queue.gpu, given) * given.shape.key_dim
+                                        : 0);
+  if (!choice.chunked) {
+    if (!arena.counts()) token_loop(queue, given, choice.loop, {}, scratch);
     return;
   }
   const Problem p = with_aligned_rows(given, arena);
-  const Plan plan = make_plan(queue, p, arena, shortest_chunked(p), 1);
+  const Plan plan = make_plan(queue, p, arena, choice.shortest_chunked, 1);
   if (arena.counts()) return;
   launch_alignment(queue, given, p);
   (half ? launch_chunked<__half> : launch_chunked<__nv_bfloat16>)(queue, p, plan);
-  launch_token_loop(p, plan.routing);
+  token_loop(queue, p, choice.loop, plan.routing, scratch);
   launch_repack(queue, p.out, given.out);
+}
+
+/// A template, so that only programs with a backward pass compile its kernels.
+template <std::same_as<BackwardProblem> Backward>
+void schedule(const Queue& queue, const Backward& b, const BackwardChoice& choice, Arena& arena) {
+  if (choice.chunked) {
+    const BackwardPlan plan(queue, b, choice.fused, arena);
+    const auto backward =
+        b.forward.v.dtype == DType::f16 ? launch_backward<__half> : launch_backward<__nv_bfloat16>;
+    if (!arena.counts()) backward(queue, b, plan);
+  } else {
+    const bool wide = b.forward.options.precision == Precision::f64;
+    (wide ? schedule_general<double> : schedule_general<float>)(queue, b, arena);
+  }
+  if (!arena.counts()) launch_clear_outside(queue, b);
 }
 
 }  // namespace qdelta::detail::gpu

@@ -1,6 +1,7 @@
 // The host's side of the CUDA runtime: errors, the current GPU, and its limits.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <string>
@@ -22,22 +23,70 @@ inline int current_ordinal() {
   return ordinal;
 }
 
-/// Makes a GPU current for a scope.
+/// A function of the driver API. The runtime finds it, so that nothing has to link libcuda.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* entry = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &entry, 12000, 0, nullptr), "load the driver");
+  return reinterpret_cast<Function*>(entry);
+}
+
+inline void check_driver(CUresult status, const char* action) {
+  if (status != CUDA_SUCCESS) throw CudaError(action, "driver error " + std::to_string(status));
+}
+
+/// The driver's stack of current contexts, and its primary contexts.
+struct ContextApi {
+  decltype(&cuCtxGetCurrent) current =
+      driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  decltype(&cuCtxPushCurrent) push =
+      driver_function<decltype(cuCtxPushCurrent)>("cuCtxPushCurrent");
+  decltype(&cuCtxPopCurrent) pop = driver_function<decltype(cuCtxPopCurrent)>("cuCtxPopCurrent");
+  decltype(&cuDeviceGet) device = driver_function<decltype(cuDeviceGet)>("cuDeviceGet");
+  decltype(&cuDevicePrimaryCtxRetain) retain =
+      driver_function<decltype(cuDevicePrimaryCtxRetain)>("cuDevicePrimaryCtxRetain");
+  decltype(&cuDevicePrimaryCtxRelease) release =
+      driver_function<decltype(cuDevicePrimaryCtxRelease)>("cuDevicePrimaryCtxRelease");
+
+  static const ContextApi& get() {
+    static const ContextApi api;
+    return api;
+  }
+  /// Null if this thread has none.
+  [[nodiscard]] CUcontext current_context() const {
+    CUcontext context = nullptr;
+    check_driver(current(&context), "find the current context");
+    return context;
+  }
+};
+
+/// Makes a GPU current for a scope, by pushing its context. Going back with cudaSetDevice would
+/// create a context, and take hundreds of MiB, on a GPU that this thread may never have used.
 class CurrentGpu {
  public:
-  explicit CurrentGpu(int ordinal) : before_(current_ordinal()), changed_(ordinal != before_) {
-    if (!changed_) return;
-    check(cudaSetDevice(ordinal), ("use GPU " + std::to_string(ordinal)).c_str());
+  explicit CurrentGpu(int ordinal) {
+    if (current_ordinal() == ordinal && ContextApi::get().current_context() != nullptr) return;
+    const ContextApi& api = ContextApi::get();
+    const std::string action = "use GPU " + std::to_string(ordinal);
+    CUcontext context = nullptr;
+    check(cudaInitDevice(ordinal, 0, 0), action.c_str());  // so the context outlives this scope
+    check_driver(api.device(&device_, ordinal), action.c_str());
+    check_driver(api.retain(&context, device_), action.c_str());
+    check_driver(api.push(context), action.c_str());
+    pushed_by_ = &api;
   }
   CurrentGpu(const CurrentGpu&) = delete;
   CurrentGpu& operator=(const CurrentGpu&) = delete;
   ~CurrentGpu() {
-    if (changed_) cudaSetDevice(before_);
+    if (pushed_by_ == nullptr) return;
+    CUcontext context = nullptr;
+    pushed_by_->pop(&context);
+    pushed_by_->release(device_);
   }
 
  private:
-  int before_;
-  bool changed_;
+  const ContextApi* pushed_by_ = nullptr;
+  CUdevice device_ = 0;
 };
 
 /// What launches have to know about a GPU.

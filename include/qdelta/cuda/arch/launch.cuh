@@ -15,24 +15,21 @@ namespace qdelta::detail::gpu {
 struct Queue {
   Gpu gpu;
   cudaStream_t stream;
-  bool hopper;            ///< the kernels that this GPU runs were compiled for sm_90a
-  bool dependent_launch;  ///< they wait for their predecessors themselves, so they may be launched
-                          ///< early
+  Architecture architecture;  ///< of the build of the kernels that the driver picks for this GPU
 };
 
-/// Never runs. Its attributes tell the host which build of the kernels the driver has picked.
-template <int kIfHopper>
-__global__ void __launch_bounds__(QDELTA_HOPPER ? kIfHopper : 2 * kIfHopper) marker_kernel() {}
+/// Never runs. Its launch bound tells the host which target it was compiled for.
+template <int kUnit>
+__global__ void __launch_bounds__(kUnit*(kTargetIndex + 1)) target_kernel() {}
 
-inline Queue open_queue(int ordinal, cudaStream_t stream) {
-  constexpr int kIfHopper = 32;
-  const Gpu gpu = describe_gpu(ordinal);
-  const CurrentGpu current(ordinal);
+inline Queue open_queue(const Gpu& gpu, cudaStream_t stream) {
+  constexpr int kUnit = 32;
+  const CurrentGpu current(gpu.ordinal);
   const RelaxedCapture relaxed;
   cudaFuncAttributes built{};
-  check(cudaFuncGetAttributes(&built, marker_kernel<kIfHopper>),
+  check(cudaFuncGetAttributes(&built, target_kernel<kUnit>),
         ("find kernels compiled for sm_" + std::to_string(gpu.capability)).c_str());
-  return {gpu, stream, built.maxThreadsPerBlock == kIfHopper, built.ptxVersion >= 90};
+  return {gpu, stream, kArchitectures[built.maxThreadsPerBlock / kUnit - 1]};
 }
 
 /// Most grids have one axis, because the other two end at 65,535.
@@ -67,7 +64,7 @@ void launch(const Queue& queue, void (*kernel)(Parameters...), const Grid& grid,
   dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   dependent.val.programmaticStreamSerializationAllowed = 1;
   config.attrs = &dependent;
-  config.numAttrs = queue.dependent_launch ? 1 : 0;
+  config.numAttrs = queue.architecture.dependent_launch ? 1 : 0;
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
 }
 

@@ -1,10 +1,9 @@
-// Device memory: allocations, the workspace that an executor owns, and how a call divides it.
+// Device memory: allocations, and how a call divides its workspace.
 #pragma once
 
 #include <cstddef>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "qdelta/core/view.hpp"
 #include "qdelta/cuda/arch/device.hpp"
@@ -12,7 +11,16 @@
 namespace qdelta::detail::gpu {
 
 struct DeviceFree {
-  void operator()(std::byte* memory) const { cudaFree(memory); }
+  int ordinal = 0;
+
+  void operator()(std::byte* memory) const {
+    try {
+      const CurrentGpu current(ordinal);
+      cudaFree(memory);
+    } catch (const CudaError&) {  // at exit, the driver may have freed everything already
+      return;
+    }
+  }
 };
 using DeviceMemory = std::unique_ptr<std::byte, DeviceFree>;
 
@@ -20,42 +28,8 @@ inline DeviceMemory allocate(Index bytes) {
   void* memory = nullptr;
   check(cudaMalloc(&memory, static_cast<std::size_t>(bytes)),
         ("allocate " + std::to_string(bytes) + " bytes").c_str());
-  return DeviceMemory(static_cast<std::byte*>(memory));
+  return {static_cast<std::byte*>(memory), DeviceFree{current_ordinal()}};
 }
-
-/// Scratch memory that only grows. What a captured graph points to is kept until the end.
-class OwnedWorkspace {
- public:
-  [[nodiscard]] Index bytes() const { return bytes_; }
-
-  /// At least `bytes`, for work that is about to be queued on `stream`.
-  std::byte* reserve(Index bytes, cudaStream_t stream) {
-    if (bytes == 0) return memory_.get();
-    cudaStreamCaptureStatus status{};
-    check(cudaStreamIsCapturing(stream, &status), "query the stream");
-    const bool capturing = status != cudaStreamCaptureStatusNone;
-    if (bytes > bytes_) {
-      const RelaxedCapture relaxed;
-      if (captured_ || capturing) {
-        retired_.push_back(std::move(memory_));
-        bytes = max_of(bytes, bytes_ + bytes_ / 2);  // bounds the total that is retired
-      }
-      memory_.reset();
-      bytes_ = 0;
-      captured_ = false;
-      memory_ = allocate(bytes);
-      bytes_ = bytes;
-    }
-    captured_ = captured_ || capturing;
-    return memory_.get();
-  }
-
- private:
-  DeviceMemory memory_;
-  Index bytes_ = 0;
-  bool captured_ = false;
-  std::vector<DeviceMemory> retired_;
-};
 
 /// A bump allocator over a workspace. Without memory it only counts how large one has to be.
 class Arena {

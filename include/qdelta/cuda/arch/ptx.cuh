@@ -8,18 +8,9 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "qdelta/cuda/arch/architecture.hpp"
+
 #define QDELTA_DEVICE __device__ __forceinline__
-
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-#error "qdelta needs compute capability 8.0 or later: compile with -arch=sm_80, or for a newer GPU"
-#endif
-
-// wgmma and setmaxnreg exist on sm_90a alone. Every other target takes the portable path.
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#define QDELTA_HOPPER 1
-#else
-#define QDELTA_HOPPER 0
-#endif
 
 namespace qdelta::detail::gpu::ptx {
 
@@ -35,9 +26,7 @@ QDELTA_DEVICE Word shared_address(const void* pointer) {
 /// Programmatic dependent launch lets a kernel start before the previous one in its stream has
 /// finished, so every kernel calls this before it touches device memory.
 QDELTA_DEVICE void wait_for_previous_grid() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+  if constexpr (kTarget.dependent_launch) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 QDELTA_DEVICE float exp2(float x) {
@@ -47,6 +36,7 @@ QDELTA_DEVICE float exp2(float x) {
 
 /// Keeps the compiler from moving a register's uses across the statements on either side.
 QDELTA_DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+QDELTA_DEVICE void fence_operand(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 QDELTA_DEVICE void fence_operand(Word& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 /// Named barriers, for some of a block's threads. `sync` waits for the others, and `arrive` does
@@ -137,21 +127,17 @@ QDELTA_DEVICE void tma_store_wait() {
 /// TMA and wgmma use shared memory through the async proxy. This makes the ordinary writes that
 /// this thread has made or waited for visible to them.
 QDELTA_DEVICE void fence_async_proxy() {
-#if QDELTA_HOPPER
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
+  if constexpr (kTarget.tma) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 /// A warpgroup gives registers to the block's pool, or takes them from it.
 template <int kRegisters>
 QDELTA_DEVICE void setmaxnreg() {
-#if QDELTA_HOPPER
-  if constexpr (kRegisters < 128) {
+  if constexpr (kTarget.setmaxnreg && kRegisters < 128) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
-  } else {
+  } else if constexpr (kTarget.setmaxnreg) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
   }
-#endif
 }
 
 // Four 8 × 8 matrices of 16-bit numbers. Each lane names one row.

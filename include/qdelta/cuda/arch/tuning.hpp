@@ -4,6 +4,7 @@
 #include <initializer_list>
 
 #include "qdelta/core/config.hpp"
+#include "qdelta/cuda/arch/architecture.hpp"
 
 namespace qdelta::detail::gpu {
 
@@ -26,6 +27,8 @@ inline constexpr int kDecodeWarpsVk = 1;
 /// Groups of four columns of S in one of those warps.
 inline constexpr int kDecodeSideKv = 4;
 inline constexpr int kDecodeSideVk = 2;
+/// Warps per block of the decode kernel that takes several tokens at once.
+inline constexpr int kDecodeMmaWarps = 4;
 /// Warps per block of the token loop.
 inline constexpr int kStepWarps = 2;
 /// T = (I + A)⁻¹ is kept to twice the precision in a chunk where the squares off its diagonal sum
@@ -34,19 +37,14 @@ inline constexpr float kIllConditioned = 0.5F;
 /// Warps per block of the kernel that prepares the WY factors.
 inline constexpr int kPrepareWarps = 4;
 
-/// Times of the state scan. The unit is one chunk by a warpgroup that has an SM to itself.
-struct Costs {
-  double paired_chunk = 1.5;  ///< a chunk by two warpgroups that share one
-  double scan = 8;            ///< starting and ending a block
-  double segment_map = 3;     ///< applying one segment's affine map
-};
-inline constexpr Costs kCosts;
+/// The most segments into which the context-parallel scan cuts a sequence.
 inline constexpr Index kMaxSegments = 64;
 
 /// How much of the state scan a GPU can run at once.
 struct Capacity {
   int multiprocessors;
   int warpgroups;  ///< per block
+  ScanCosts costs;
 };
 
 /// The first `paired` states get blocks of two warpgroups, and the others blocks of one.
@@ -63,10 +61,10 @@ inline ScanBlocks plan_scan_blocks(const Capacity& gpu, Index states, Index pane
   const auto with = [&](Index paired) {
     const auto time = [&](Index blocks, double per_chunk) {
       return double(ceil_div(blocks, gpu.multiprocessors)) *
-             (double(chunks) * per_chunk + kCosts.scan);
+             (double(chunks) * per_chunk + gpu.costs.block);
     };
     return ScanBlocks{
-        paired, time(paired * pairs, kCosts.paired_chunk) + time((states - paired) * panels, 1)};
+        paired, time(paired * pairs, gpu.costs.paired_chunk) + time((states - paired) * panels, 1)};
   };
   ScanBlocks best = with(0);
   const Index whole_waves = states * pairs / gpu.multiprocessors * gpu.multiprocessors / pairs;
@@ -86,7 +84,7 @@ inline Index plan_segments(const Capacity& gpu, Index states, Index key_panels, 
     const Index each = ceil_div(chunks, count);
     const double time =
         plan_scan_blocks(gpu, states * (count - 1), value_panels + key_panels, each).time +
-        kCosts.scan + kCosts.segment_map * double(count - 1) +
+        gpu.costs.block + gpu.costs.segment_map * double(count - 1) +
         plan_scan_blocks(gpu, states * count, value_panels, each).time;
     if (time >= least) continue;
     best = count;

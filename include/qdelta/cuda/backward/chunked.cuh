@@ -9,14 +9,6 @@
 
 namespace qdelta::detail::gpu {
 
-inline bool can_chunk(const Gpu& gpu, const BackwardProblem& b) {
-  const Problem& p = b.forward;
-  const InputGradients& w = b.wanted;
-  const bool wide = is_f64(b.given.final_state) || is_f64(w.initial_state);
-  return suits_tensor_cores(gpu, p, {b.given.out, w.q, w.k, w.v, w.x}) && !wide &&
-         p.shape.tokens > 0 && p.query_group_size() == 1;
-}
-
 /// Everything in it is known before the first launch.
 struct BackwardPlan {
   Scans scans{};
@@ -24,12 +16,13 @@ struct BackwardPlan {
   GatePartials gates;
   std::optional<UnfusedPlan<float>> unfused;
 
-  BackwardPlan(const Queue& queue, const BackwardProblem& b, Arena& arena) {
+  BackwardPlan(const Queue& queue, const BackwardProblem& b, bool fused, Arena& arena) {
     const Shape& s = b.forward.shape;
     const DType type = b.forward.v.dtype;
     // The kernels always read dO and write dq, dk and dv, whether or not the caller has them.
     const auto space = [&]<class Void>(const BasicView<Void>& given, const Dims& shape) {
-      return given ? aligned(given, arena) : BasicView<Void>(take_tensor(arena, shape, type));
+      return given ? aligned(b.forward, given, arena)
+                   : BasicView<Void>(take_tensor(arena, shape, type));
     };
     auto& [replay, reverse] = scans;
     replay.p = with_aligned_rows(b.forward, arena);
@@ -50,7 +43,7 @@ struct BackwardPlan {
           arena.take<std::byte>(chunk_heads * plan->value_panels * plan->key_panels * kPanelBytes);
     }
 
-    if (!can_fuse_epilogue(queue.gpu, b.forward)) {
+    if (!fused) {
       unfused.emplace(b, replay.plan.chunks, arena);
       return;
     }
@@ -73,12 +66,6 @@ struct BackwardPlan {
             .groups = static_cast<unsigned>(groups),
             .members = static_cast<unsigned>(s.value_heads / groups),
             .key_tiles = static_cast<unsigned>(key_tiles())};
-  }
-
- private:
-  static bool can_fuse_epilogue(const Gpu& gpu, const Problem& p) {
-    return p.decay != Decay::per_key && !p.x && p.shape.query_heads == p.shape.key_heads &&
-           products_pipeline(gpu, sizeof(EpilogueStorage)).stages > 0;
   }
 };
 

@@ -23,9 +23,8 @@ class FusedEpilogue {
   QDELTA_DEVICE static void init_barriers(const ScanResults& scanned) {
     if (threadIdx.x != 0) return;
     EpilogueStorage& shared = EpilogueStorage::after(scanned.pipeline);
-    shared.task_ready.init(TileLoader<kWarp>::kThreads);
-    shared.head_ready.init(TileLoader<kWarp>::kThreads + kWarp);
-    shared.gate_sums_written.init(kProductThreads);
+    shared.vector_barriers.init(TileLoader<kWarp>::kThreads, kProductThreads);
+    shared.gate_barriers.init(TileLoader<kWarp>::kThreads + kWarp, kProductThreads);
   }
   QDELTA_DEVICE static void run_helper_warp(const Problem& p, const ScanResults& scanned,
                                             const FusedResults& results, int helper_warp) {
@@ -45,12 +44,12 @@ class FusedEpilogue {
 
   QDELTA_DEVICE void add_head(const Task& task, const Products& products) {
     head_phase_ ^= 1;
-    shared().task_ready.wait(task_phase_);
-    shared().head_ready.wait(head_phase_);
+    shared().vector_barriers.full.wait(task_phase_);
+    shared().gate_barriers.full.wait(head_phase_);
     EpilogueStorage::sync_consumers();  // all have read the last head's pairs
     const Block d_lambda = add_state_terms(products, position_.side < task.panels(scanned_));
     weigh_pairs(products, d_lambda);
-    shared().gate_sums_written.arrive();
+    shared().gate_barriers.empty.arrive();
     EpilogueStorage::sync_consumers();
     add_pair_terms();
     spill_d_q();
@@ -65,7 +64,7 @@ class FusedEpilogue {
     EpilogueStorage::sync_consumers();
     store(Tile<T>{shared().pairs[0]}, q(), d_q_, gate_sums().radial_q, scalars().q_norm);
     store(Tile<T>{shared().pairs[2]}, k(), d_k_, gate_sums().radial_k, scalars().k_norm);
-    EpilogueStorage::signal_gradients();
+    shared().vector_barriers.empty.arrive();
     task_phase_ ^= 1;
   }
 

@@ -31,7 +31,7 @@ struct ColumnScans : Column<Real> {
   Heads heads;
 
   __device__ void replay() const {
-    this->load(this->p.initial);
+    this->load(this->p.initial, entry.sequence);
     for (Index t = this->sequence.begin; t < this->sequence.end; ++t) {
       if (position(t) % kChunk == 0) keep(scanned.s, t);
       put(scanned.u, t, this->step(t));
@@ -41,7 +41,8 @@ struct ColumnScans : Column<Real> {
   __device__ void reverse() const {
     const Problem& p = this->p;
     const Sequence& sequence = this->sequence;
-    this->load(output_head(p, heads.value, 0) == heads.out ? b.given.final_state : View{});
+    this->load(output_head(p, heads.value, 0) == heads.out ? b.given.final_state : View{},
+               entry.sequence);
     for (Index t = sequence.end - 1; t >= sequence.begin; --t) {
       if (t + 1 == sequence.end || position(t + 1) % kChunk == 0) keep(scanned.g, t);
       const View& d_out = b.given.out;
@@ -85,8 +86,8 @@ __global__ void __launch_bounds__(kWarp)
     const ChunkIndex entry = scanned.sequences.at(p, static_cast<unsigned>(job / columns));
     if (entry.sequence < 0) continue;
     const Heads heads = Heads::of_output(p, static_cast<int>(job % columns / s.value_dim));
-    const ColumnScans<Real> scans{{p, clamped_sequence(p, entry.sequence), heads.value,
-                                   job % s.value_dim, scanned.scratch + blockIdx.x * s.key_dim},
+    const ColumnScans<Real> scans{{p, p.sequence(entry.sequence), heads.value, job % s.value_dim,
+                                   scanned.scratch + blockIdx.x * s.key_dim},
                                   b,
                                   scanned,
                                   entry,
@@ -150,17 +151,19 @@ template <class Real>
 LoopResults<Real> take_loop_results(const Gpu& gpu, const Problem& p, Arena& arena) {
   const Shape& s = p.shape;
   const auto take = [&](const Dims& shape) { return take_tensor(arena, shape, dtype_of<Real>); };
-  const ChunkIndices chunks = take_chunk_indices(arena, p, kChunk, 0);
+  const ChunkIndices chunks = take_chunk_indices(arena, p, kChunk, kChunk, 0);
   const Dims states{chunks.count, s.output_heads(), s.value_dim, s.key_dim};
-  return {
-      chunks,
-      {max_of(s.tokens, 1), s.sequences, arena.take<ChunkIndex>(p.cu_seqlens ? s.sequences : 0)},
-      take(s.output()),
-      take(s.output()),
-      take(states),
-      take(states),
-      take({s.sequences, s.output_heads(), s.key_dim, s.value_dim}),
-      arena.take<Real>(general_blocks(gpu, s) * s.key_dim)};
+  ChunkIndices sequences = take_segment_indices(arena, p, chunks, max_of(s.tokens, 1), 0);
+  sequences.per_row = 1;  // even without tokens
+  sequences.count = s.sequences;
+  return {chunks,
+          sequences,
+          take(s.output()),
+          take(s.output()),
+          take(states),
+          take(states),
+          take({s.sequences, s.output_heads(), s.key_dim, s.value_dim}),
+          arena.take<Real>(general_blocks(gpu, p) * s.key_dim)};
 }
 
 template <class Real>
@@ -170,8 +173,7 @@ void schedule_general(const Queue& queue, const BackwardProblem& b, Arena& arena
   const UnfusedPlan<Real> epilogue(b, scanned.chunks, arena);
   if (arena.counts()) return;
   launch_chunk_indices(queue, p, 0, scanned.chunks, scanned.sequences);
-  launch(queue, general_scans_kernel<Real>, {general_blocks(queue.gpu, p.shape), kWarp}, b,
-         scanned);
+  launch(queue, general_scans_kernel<Real>, {general_blocks(queue.gpu, p), kWarp}, b, scanned);
   launch(queue, general_products_kernel<Real>,
          {scanned.chunks.count * p.shape.output_heads(), kReduceThreads}, b, scanned,
          epilogue.products);

@@ -131,7 +131,7 @@ struct Products {
 
 template <class T>
 QDELTA_DEVICE void produce_columns(const Problem& p, const ScanResults& scanned) {
-  if (lane_id() >= TileLoader<kWarp>::kThreads) return;
+  if (!runs_tile_loader<kWarp>()) return;
   ProductStage<T> stage{{scanned.pipeline}};
   for_each_task(p, scanned, [&](const Task& task) {
     const int skipped = 2 * task.key_tile * kPanelBytes;
@@ -139,17 +139,17 @@ QDELTA_DEVICE void produce_columns(const Problem& p, const ScanResults& scanned)
     for (int member = 0; member < scanned.members; ++member) {
       const int head = task.head(p, scanned, member);
       const int chunk_head = task.chunk_head(p, head);
-      for (int panel = 0; panel < scanned.replay.value_panels; ++panel, stage.advance()) {
-        const TileLoader<kWarp> loader{p, stage.full()};
+      for (int panel = 0; panel < scanned.replay.value_panels; ++panel) {
         const TileCoordinates where{task.chunk, head, kPanel * panel, 1};
-        stage.empty().wait(stage.phase ^ 1);  // passes at once in the first phase
-        loader.load(stage.d_out(), scanned.d_out, where);
-        loader.load(stage.d_v(), scanned.d_v, where);
-        loader.load(stage.u(), scanned.u, where);
-        loader.load(stage.s(0).base, scanned.replay.checkpoint(chunk_head, panel) + skipped, bytes);
-        loader.load(stage.g(0).base, scanned.reverse.checkpoint(chunk_head, panel) + skipped,
-                    bytes);
-        loader.commit(3 * kPanelBytes + 2 * bytes);
+        produce<kWarp>(stage, [&](TileLoader<kWarp>& loader) {
+          loader.load(stage.d_out(), scanned.d_out, where);
+          loader.load(stage.d_v(), scanned.d_v, where);
+          loader.load(stage.u(), scanned.u, where);
+          loader.load(stage.s(0).base, scanned.replay.checkpoint(chunk_head, panel) + skipped,
+                      bytes);
+          loader.load(stage.g(0).base, scanned.reverse.checkpoint(chunk_head, panel) + skipped,
+                      bytes);
+        });
       }
     }
   });
@@ -170,10 +170,8 @@ QDELTA_DEVICE void consume_columns(const Problem& p, const ScanResults& scanned,
     for (int member = 0; member < scanned.members; ++member) {
       Products products{};
 #pragma unroll 1
-      for (int left = scanned.replay.value_panels; left > 0; --left, stage.advance()) {
-        stage.full().wait(stage.phase);
-        products.add(stage, position, panel);
-        stage.empty().arrive();
+      for (int left = scanned.replay.value_panels; left > 0; --left) {
+        consume(stage, [&] { products.add(stage, position, panel); });
       }
       epilogue.add_head(task, products);
     }

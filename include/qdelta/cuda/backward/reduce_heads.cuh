@@ -152,8 +152,8 @@ __global__ void __launch_bounds__(kThreads)
   ptx::wait_for_previous_grid();
   const Problem& p = b.forward;
   const Index count = p.shape.sequences;
-  const Index begin = count > 0 ? clamped_sequence(p, 0).begin : 0;
-  const Index end = count > 0 ? max_of(begin, clamped_sequence(p, count - 1).end) : 0;
+  const Index begin = count > 0 ? p.sequence(0).begin : 0;
+  const Index end = count > 0 ? max_of(begin, p.sequence(count - 1).end) : 0;
   const InputGradients& w = b.wanted;
   for (Index outside = blockIdx.x; outside < p.shape.tokens - (end - begin); outside += gridDim.x) {
     const Index token = outside < begin ? outside : outside + end - begin;

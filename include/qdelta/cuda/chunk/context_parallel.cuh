@@ -25,8 +25,10 @@ struct SegmentScan {
   alignas(16) float state[kMaxKeys][kColumns];
   float sums[kParts][kColumns][kMaxKeys];
 
-  QDELTA_DEVICE void run(const Problem& p, const Plan& plan, const SegmentMaps& scan,
-                         const Sequence& whole, int head, int first_column) {
+  QDELTA_DEVICE void run(const Problem& p, const Plan& plan, const SegmentMaps& scan, Index n,
+                         int head, int first_column) {
+    const Sequence whole = p.sequence(n);
+    const Index slot = p.initial_slot(n);
     const auto keys = static_cast<int>(p.shape.key_dim);
     const int padded = plan.key_panels * kPanel;
     const auto key = static_cast<int>(threadIdx.x % padded);
@@ -35,9 +37,9 @@ struct SegmentScan {
     float* map =
         static_cast<float*>(scan.maps.data) + scan.maps.offset(plan.map_of(p, whole, 0), head, key);
     for (int i = 0; i < 2; ++i) {
-      const bool given = scan.initial && key < keys;
+      const bool given = scan.initial && slot >= 0 && key < keys;
       const float value =
-          given ? read(scan.initial, scan.initial.offset(whole.slot, head, key, column + i)) : 0;
+          given ? read(scan.initial, scan.initial.offset(slot, head, key, column + i)) : 0;
       state[key][2 * part + i] = map[(plan.entry_column() + column + i) * padded] = value;
     }
     Rows m{map + (plan.map_column() + part * padded / kParts) * padded, padded, key < keys};
@@ -45,7 +47,7 @@ struct SegmentScan {
     for (Index left = whole.length(); left > plan.segments.tokens; left -= plan.segments.tokens) {
       float next[2] = {};
       for (int i = 0; i < 2 && key < keys; ++i) next[i] = map[(column + i) * padded];
-      multiply(m, key, part, left > 2 * plan.segments.tokens ? scan.maps.strides[0] : 0);
+      multiply(m, key, part, left > Index{2} * plan.segments.tokens ? scan.maps.strides[0] : 0);
       for (int i = 0; i < 2; ++i) {
         for (const auto& sum : sums) next[i] += sum[2 * part + i][key];
         state[key][2 * part + i] = map[(column + i) * padded] = next[i];
@@ -105,9 +107,8 @@ __global__ void __launch_bounds__(SegmentScan::kParts* kMaxKeys)
   const auto heads = static_cast<unsigned>(p.shape.value_heads);
   for (Index n = blockIdx.x / groups / heads; n < p.shape.sequences;
        n += gridDim.x / groups / heads) {
-    const Sequence whole = clamped_sequence(p, n);
-    if (whole.slot < 0 || whole.length() <= plan.segments.tokens) continue;
-    segment_scan.run(p, plan, maps.of_scan[blockIdx.y], whole,
+    if (!plan.routing.chunked(p, n) || p.sequence(n).length() <= plan.segments.tokens) continue;
+    segment_scan.run(p, plan, maps.of_scan[blockIdx.y], n,
                      static_cast<int>(blockIdx.x / groups % heads),
                      static_cast<int>(blockIdx.x % groups) * SegmentScan::kColumns);
   }

@@ -88,12 +88,12 @@ class WyBuilder {
   QDELTA_DEVICE void load_panel(const Vectors<T>& to, const TmaVectors& from, const Heads& heads,
                                 int panel) const {
     __syncwarp();
-    if (lane_id() >= TileLoader<kWarp>::kThreads) return;
-    const TileLoader<kWarp> loader{p_, shared_.loaded};
+    if (!runs_tile_loader<kWarp>()) return;
+    TileLoader<kWarp> loader(shared_.loaded);
     loader.load(to.k, from.k, {job_.chunk, heads.key, kPanel * panel, 1});
     loader.load(to.q, from.q, {job_.chunk, heads.query, kPanel * panel, 1});
     if (p_.x) loader.load(to.x, from.x, {job_.chunk, heads.x, kPanel * panel, 1});
-    loader.commit((p_.x ? 3 : 2) * kPanelBytes);
+    loader.commit();
   }
 
   [[nodiscard]] QDELTA_DEVICE Tile<T> triangles() const {

@@ -32,6 +32,7 @@ struct ScanJob {
   static constexpr bool kReversed = kKind == ScanKind::reverse;
   ChunkIndex entry;  ///< its index counts segments in the order of the scan
   Sequence whole, segment;
+  int chunks;  ///< in the segment
   int head;
   int first_column;
   int warpgroups;
@@ -47,29 +48,27 @@ struct ScanJob {
     const unsigned state = number / each + (paired ? 0 : config.paired_states);
     entry = plan.segments.at(p, state / value_heads);
     if (entry.sequence < 0) return false;
-    whole = clamped_sequence(p, entry.sequence);
-    const Index index = kReversed ? plan.segments.in(whole)-1 - entry.index : entry.index;
-    segment = plan.segments.cut(whole, static_cast<int>(index));
+    whole = p.sequence(entry.sequence);
+    const int segments = plan.segments.count_in(max_of(whole.length(), 1));
+    segment = plan.segments.cut(whole, kReversed ? segments - 1 - entry.index : entry.index);
+    chunks = plan.chunks.count_in(segment.length());
     head = static_cast<int>(state % value_heads);
     first_column = static_cast<int>(number % each) * warpgroups * kPanel;
-    return whole.slot >= 0 && !(config.maps && is_last());
+    return plan.routing.chunked(p, entry.sequence) && !(config.maps && is_last());
   }
 
   [[nodiscard]] QDELTA_DEVICE bool is_last() const {
     return kReversed ? segment.begin == whole.begin : segment.end == whole.end;
   }
-  [[nodiscard]] QDELTA_DEVICE int chunks() const {
-    return static_cast<int>(ceil_div(segment.length(), kChunk));
-  }
   /// The c-th in the order of the scan.
-  [[nodiscard]] QDELTA_DEVICE Sequence chunk(int c) const {
-    const Index begin = segment.begin + Index{kReversed ? chunks() - 1 - c : c} * kChunk;
-    return {segment.row, begin, min_of(begin + kChunk, segment.end), segment.slot};
+  [[nodiscard]] QDELTA_DEVICE Sequence chunk(const Plan& plan, int c) const {
+    return plan.chunks.cut(segment, kReversed ? chunks - 1 - c : c);
   }
   /// The first one's index in a [chunks, Hv] array, and the step to the next.
-  [[nodiscard]] QDELTA_DEVICE int first_chunk_head(const Problem& p) const {
-    const Index number = entry.first_chunk + (chunk(0).begin - whole.begin) / kChunk;
-    return static_cast<int>(number * p.shape.value_heads + head);
+  [[nodiscard]] QDELTA_DEVICE int first_chunk_head(const Problem& p, const Plan& plan) const {
+    const int before = plan.chunks.count_in(segment.begin - whole.begin);
+    const int number = entry.first_chunk + before + (kReversed ? chunks - 1 : 0);
+    return number * static_cast<int>(p.shape.value_heads) + head;
   }
   QDELTA_DEVICE static int chunk_head_step(const Problem& p) {
     return static_cast<int>(kReversed ? -p.shape.value_heads : p.shape.value_heads);
@@ -107,37 +106,36 @@ using ScanLoader = TileLoader<kWarpgroup>;
 
 /// Whenever the consumers release a stage, stores its outputs and loads a later chunk into it.
 template <class T, int kPanels, ScanKind kKind>
-QDELTA_DEVICE void produce(const Problem& p, const Plan& plan, const ScanConfig& config,
-                           const ScanJob<kKind>& job) {
-  if (threadIdx.x >= ScanLoader::kThreads) return;
+QDELTA_DEVICE void produce_chunks(const Problem& p, const Plan& plan, const ScanConfig& config,
+                                  const ScanJob<kKind>& job) {
+  if (!runs_tile_loader<kWarpgroup>()) return;
   Heads heads(p, job.head, plan.member);
   if (p.decay == Decay::per_key) heads.x = heads.query = heads.key = job.head;
-  const int bytes =
-      plan.wy_bytes + ((config.x_is_k ? 2 : 3) * kPanels + job.warpgroups) * kPanelBytes;
-  int chunk_head = job.first_chunk_head(p);
   ScanStage<T, kPanels> stage{config};
-  for (int c = 0; c < job.chunks() + config.pipeline.stages; ++c, stage.advance()) {
-    const ScanLoader loader{p, stage.full()};
-    if (c >= config.pipeline.stages) {
-      stage.empty().wait(stage.phase ^ 1);
-      if (!config.maps) {
-        loader.store(
-            stage.values(), config.out,
-            {job.chunk(c - config.pipeline.stages), heads.out, job.first_column, job.warpgroups});
-      }
-    }
-    if (c >= job.chunks()) continue;
-    const Sequence chunk = job.chunk(c);
-    const Vectors<T> vectors = stage.vectors();
-    loader.load(&stage.wy(), &plan.wy(chunk_head), plan.wy_bytes);
-    loader.load(vectors.q, config.vectors.q, {chunk, heads.query, 0, kPanels});
-    loader.load(vectors.k, config.vectors.k, {chunk, heads.key, 0, kPanels});
-    if (!config.x_is_k) loader.load(vectors.x, config.vectors.x, {chunk, heads.x, 0, kPanels});
-    ScanLoader::wait_for_stores();
-    // The columns of M lie past the end of V, so they get the zeros that they need.
-    loader.load(stage.values(), config.v, {chunk, job.head, job.first_column, job.warpgroups});
-    loader.commit(bytes);
-    chunk_head += job.chunk_head_step(p);
+  const auto store_outputs_before = [&](int c) {
+    if (c < config.pipeline.stages || config.maps) return;
+    const Sequence chunk = job.chunk(plan, c - config.pipeline.stages);
+    ScanLoader::store(stage.values(), config.out,
+                      {chunk, heads.out, job.first_column, job.warpgroups});
+  };
+  int chunk_head = job.first_chunk_head(p, plan);
+  for (int c = 0; c < job.chunks; ++c, chunk_head += job.chunk_head_step(p)) {
+    const Sequence chunk = job.chunk(plan, c);
+    produce<kWarpgroup>(stage, [&](ScanLoader& loader) {
+      store_outputs_before(c);
+      const Vectors<T> vectors = stage.vectors();
+      loader.load(&stage.wy(), &plan.wy(chunk_head), plan.wy_bytes);
+      loader.load(vectors.q, config.vectors.q, {chunk, heads.query, 0, kPanels});
+      loader.load(vectors.k, config.vectors.k, {chunk, heads.key, 0, kPanels});
+      if (!config.x_is_k) loader.load(vectors.x, config.vectors.x, {chunk, heads.x, 0, kPanels});
+      loader.wait_for_stores();
+      // The columns of M lie past the end of V, so they get the zeros that they need.
+      loader.load(stage.values(), config.v, {chunk, job.head, job.first_column, job.warpgroups});
+    });
+  }
+  for (int c = job.chunks; c < job.chunks + config.pipeline.stages; ++c, stage.advance()) {
+    acquire(stage);
+    store_outputs_before(c);
   }
   ScanLoader::wait_for_stores();
 }

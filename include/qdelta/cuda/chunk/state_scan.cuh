@@ -26,24 +26,18 @@ class ScanConsumer {
   QDELTA_DEVICE void run() {
     load_state();
     ping_pong().start();
-    const bool snapshots = kForward && p_.snapshots && plan_.keeps_states && !config_.maps;
     ScanStage<T, kPanels> stage{config_};
-    int chunk_head = job_.first_chunk_head(p_);
+    int chunk_head = job_.first_chunk_head(p_, plan_);
+    const bool snapshots = kForward && p_.snapshots && plan_.keeps_states && !config_.maps;
     for (Index at = job_.segment.begin - job_.whole.begin, end = at + job_.segment.length();
          at < end;) {
       const Index snapshot = snapshots ? at / p_.snapshot_every : 0;
       const Index due = snapshots ? (snapshot + 1) * p_.snapshot_every : end + 1;
-      for (auto left = static_cast<int>(ceil_div(min_of(due, end) - at, kChunk)); left > 0;
-           --left) {
-        consume(stage, chunk_head);
-        stage.advance();
+      for (int left = plan_.chunks.count_in(min_of(due, end) - at); left > 0; --left) {
+        step(stage, chunk_head);
         chunk_head += job_.chunk_head_step(p_);
       }
-      if (due <= end && snapshot < p_.snapshots.shape[1]) {
-        state_.store({p_.snapshots, 3,
-                      p_.snapshots.offset(job_.entry.sequence, snapshot, job_.head, 0, column_),
-                      p_.shape.value_dim - column_});
-      }
+      if (due <= end) store_snapshot(snapshot);
       at = due;
     }
     ping_pong().drain();
@@ -55,21 +49,45 @@ class ScanConsumer {
     return {job_.warpgroups > 1, warp_ / 4};
   }
 
-  QDELTA_DEVICE void consume(const ScanStage<T, kPanels>& stage, int chunk_head) {
+  QDELTA_DEVICE void step(ScanStage<T, kPanels>& stage, int chunk_head) {
     if (!kForward && !config_.maps && column_ < kPanel * plan_.value_panels) {
       state_.save(plan_.checkpoint(chunk_head, column_ / kPanel), column_ % kPanel);
     }
-    stage.full().wait(stage.phase);
-    state_.step({stage.vectors(), stage.values(warp_ / 4), kWarpColumns * (warp_ % 4), stage.wy(),
-                 plan_.t_low[chunk_head]},
-                ping_pong());
-    stage.empty().arrive();
+    consume(stage, [&] {
+      state_.step({stage.vectors(), stage.values(warp_ / 4), kWarpColumns * (warp_ % 4), stage.wy(),
+                   plan_.t_low[chunk_head]},
+                  ping_pong());
+    });
+  }
+
+  [[nodiscard]] QDELTA_DEVICE Index sequence() const { return job_.entry.sequence; }
+
+  /// The token loop may have to start again from the initial state, so that state has to stay.
+  [[nodiscard]] QDELTA_DEVICE bool overwrites_initial(Index entry) const {
+    return p_.snapshot_slots && p_.initial.data == p_.final.data && entry >= 0 &&
+           entry == p_.initial_slot(sequence());
+  }
+
+  QDELTA_DEVICE void store_snapshot(Index number) {
+    const Index entry = p_.snapshot_entry(sequence(), number);
+    if (entry < 0 || overwrites_initial(entry)) return;
+    state_.store({p_.snapshots, 3, p_.snapshots.offset(sequence(), entry, job_.head, 0, column_),
+                  p_.shape.value_dim - column_});
+  }
+
+  /// Whether `store_snapshot` has left one to the token loop, in any segment.
+  [[nodiscard]] QDELTA_DEVICE bool skipped_a_snapshot() const {
+    if (!p_.snapshot_slots) return false;
+    bool skipped = false;
+    for (Index m = lane_id(); (m + 1) * p_.snapshot_every <= job_.whole.length(); m += kWarp) {
+      skipped = skipped || overwrites_initial(p_.snapshot_entry(sequence(), m));
+    }
+    return __any_sync(kAllLanes, skipped) != 0;
   }
 
   template <class Void>
-  [[nodiscard]] QDELTA_DEVICE StateColumns in_pool(const BasicView<Void>& pool) const {
-    return {pool, 2, pool.offset(job_.whole.slot, job_.head, 0, column_),
-            p_.shape.value_dim - column_};
+  [[nodiscard]] QDELTA_DEVICE StateColumns in_pool(const BasicView<Void>& pool, Index slot) const {
+    return {pool, 2, pool.offset(slot, job_.head, 0, column_), p_.shape.value_dim - column_};
   }
   [[nodiscard]] QDELTA_DEVICE StateColumns in_map(int segment, int shift, Index columns) const {
     const Index map = plan_.map_of(p_, job_.whole, segment);
@@ -80,30 +98,32 @@ class ScanConsumer {
   QDELTA_DEVICE void load_state() {
     const int index = job_.entry.index;
     const bool segmented = job_.segment.length() < job_.whole.length();
-    if (config_.maps || !(segmented || p_.initial)) return;
+    const Index slot = p_.initial ? p_.initial_slot(sequence()) : -1;
+    if (config_.maps || (!segmented && slot < 0)) return;
     // Not from `initial` if segmented: the last segment may be updating that in place.
     state_.load(segmented ? in_map(index > 0 ? index - 1 : 0, index > 0 ? 0 : plan_.entry_column(),
                                    p_.shape.value_dim)
-                          : in_pool(p_.initial));
+                          : in_pool(p_.initial, slot));
   }
 
   QDELTA_DEVICE void store_state() {
     if (!config_.maps) {
       if (!job_.is_last() || column_ >= p_.shape.value_dim) return;
-      if ((kForward && mark_if_non_finite()) || !plan_.keeps_states || !p_.final) return;
+      if ((kForward && leave_to_token_loop()) || !plan_.keeps_states || !p_.final) return;
     }
     state_.store(config_.maps ? in_map(job_.entry.index, 0, plan_.entry_column())
-                              : in_pool(p_.final));
+                              : in_pool(p_.final, job_.whole.slot));
   }
 
-  QDELTA_DEVICE bool mark_if_non_finite() const {
-    const Index state = job_.entry.sequence * p_.shape.value_heads + job_.head;
+  QDELTA_DEVICE bool leave_to_token_loop() const {
+    const Index state = sequence() * p_.shape.value_heads + job_.head;
     std::uint8_t& needs_token_loop =
         plan_.routing.needs_token_loop[state * column_groups(p_.shape) + column_ / kWarpColumns];
-    const bool non_finite = !state_.finite() || (plan_.member > 0 && needs_token_loop != 0);
+    const bool needed =
+        !state_.finite() || skipped_a_snapshot() || (plan_.member > 0 && needs_token_loop != 0);
     __syncwarp();
-    if (lane_id() == 0) needs_token_loop = non_finite;
-    return non_finite;
+    if (lane_id() == 0) needs_token_loop = needed;
+    return needed;
   }
 
   const Problem& p_;
@@ -128,9 +148,8 @@ struct ScanCall {
   }
 };
 
-/// A producer warpgroup, and up to two consumers. Without setmaxnreg, the registers suffice for
-/// only one consumer.
-inline constexpr int kMaxScanThreads = (QDELTA_HOPPER ? 3 : 2) * kWarpgroup;
+/// One warpgroup is the producer, and the others are consumers.
+inline constexpr int kMaxScanThreads = (1 + kTarget.consumer_warpgroups) * kWarpgroup;
 
 template <class T, int kPanels, class Step>
 QDELTA_DEVICE void scan(const ScanCall& call, unsigned block) {
@@ -142,7 +161,7 @@ QDELTA_DEVICE void scan(const ScanCall& call, unsigned block) {
   const int warp = warp_uniform(threadIdx.x / kWarp);
   if (warp < 4) {
     ptx::setmaxnreg<24>();
-    produce<T, kPanels>(p, plan, config, job);
+    produce_chunks<T, kPanels>(p, plan, config, job);
   } else if (warp < 4 + 4 * job.warpgroups) {
     ptx::setmaxnreg<240>();
     ScanConsumer<T, kPanels, Step>(p, plan, config, job, warp - 4).run();
@@ -164,8 +183,9 @@ inline Pipeline scan_pipeline(const Gpu& gpu, const Problem& p, int warpgroups) 
 }
 
 inline Capacity scan_capacity(const Queue& queue, const Problem& p) {
-  const bool two = queue.hopper && scan_pipeline(queue.gpu, p, 2).stages > 0;
-  return {queue.gpu.multiprocessors, two ? 2 : 1};
+  const int most = queue.architecture.consumer_warpgroups;
+  const bool fit = scan_pipeline(queue.gpu, p, most).stages > 0;
+  return {queue.gpu.multiprocessors, fit ? most : 1, queue.architecture.costs};
 }
 
 inline ScanConfig configure_scan(const Queue& queue, const Problem& p, const Plan& plan,
@@ -176,7 +196,7 @@ inline ScanConfig configure_scan(const Queue& queue, const Problem& p, const Pla
   const bool mixed = !maps && plan.scans == 1;  // else some blocks are not counted here
   const Index paired =
       plan_scan_blocks(scan_capacity(queue, p), plan.scans * segments * p.shape.value_heads, panels,
-                       plan.segments.tokens / kChunk, mixed)
+                       plan.chunks.count_in(plan.segments.tokens), mixed)
           .paired;
   const Index states = plan.segments.count * p.shape.value_heads;
   return {.vectors = {with_tensor_map(queue, p, decayed ? View(plan.decayed_x) : p.x),

@@ -13,7 +13,7 @@ struct Tf32Split {
   QDELTA_DEVICE explicit Tf32Split(const Block& block) {
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
-      high[e] = bits_as<Word>(block[e]) & 0xffffe000U;
+      high[e] = bits_as<Word>(block[e]) & kTf32Bits;
       low[e] = bits_as<Word>(block[e] - bits_as<float>(high[e]));
     }
   }

@@ -14,40 +14,62 @@ struct ChunkIndex {
   int first_chunk;  ///< the number of the sequence's first chunk among all
 };
 
-/// The chunks, or the segments, of all sequences.
+/// The chunks, or the segments, of all sequences. A sequence is cut into periods, and each period
+/// into parts. A period has several only where snapshots fall between multiples of a chunk.
 struct ChunkIndices {
-  Index tokens;       ///< in each but a sequence's last
+  unsigned tokens;      ///< in each part but the last of a period or a sequence
+  unsigned period;      ///< in tokens
+  unsigned per_period;  ///< parts
+  unsigned per_row;     ///< parts in a row of the batch
+  unsigned chunks_per_row;
   Index count;        ///< for packed sequences, an upper bound
   ChunkIndex* table;  ///< for packed sequences
 
   [[nodiscard]] QDELTA_DEVICE ChunkIndex at(const Problem& p, unsigned number) const {
     if (p.cu_seqlens) return table[number];
-    const unsigned each = static_cast<unsigned>(count) / static_cast<unsigned>(p.shape.sequences);
-    const auto n = static_cast<int>(number / each);
-    return {n, static_cast<int>(number % each),
-            n * static_cast<int>(ceil_div(p.shape.tokens, kChunk))};
+    const unsigned n = number / per_row;
+    return {static_cast<int>(n), static_cast<int>(number % per_row),
+            static_cast<int>(n * chunks_per_row)};
   }
 
-  /// How many segments a sequence has. An empty one has one too, which copies its state.
-  [[nodiscard]] QDELTA_DEVICE Index in(const Sequence& sequence) const {
-    return max_of(1, ceil_div(sequence.length(), tokens));
+  /// How many parts that many tokens make.
+  [[nodiscard]] QDELTA_INLINE int count_in(Index length) const {
+    const auto all = static_cast<unsigned>(length);
+    return static_cast<int>(all / period * per_period + (all % period + tokens - 1) / tokens);
   }
 
-  [[nodiscard]] QDELTA_DEVICE Sequence cut(Sequence sequence, int index) const {
-    sequence.begin += index * tokens;
-    sequence.end = min_of(sequence.end, sequence.begin + tokens);
+  [[nodiscard]] QDELTA_DEVICE Sequence cut(Sequence sequence, unsigned index) const {
+    const unsigned periods = per_period == 1 ? index : index / per_period;
+    const unsigned begin = periods * period + (index - periods * per_period) * tokens;
+    const unsigned end = min(begin + tokens, (periods + 1) * period);
+    sequence.end = min_of(sequence.end, sequence.begin + end);
+    sequence.begin += begin;
     return sequence;
   }
 };
 
-/// For the sequences that have at least `shortest` tokens.
-inline ChunkIndices take_chunk_indices(Arena& arena, const Problem& p, Index tokens,
+/// Parts of `tokens` within periods of `period`, for the sequences that have at least `shortest`
+/// tokens. An empty sequence has one segment, which copies its state.
+inline ChunkIndices take_chunk_indices(Arena& arena, const Problem& p, Index tokens, Index period,
                                        Index shortest) {
   const Shape& s = p.shape;
-  if (!p.cu_seqlens) return {tokens, s.sequences * ceil_div(s.tokens, tokens), nullptr};
+  ChunkIndices indices{static_cast<unsigned>(tokens), static_cast<unsigned>(period),
+                       static_cast<unsigned>(ceil_div(period, tokens))};
+  indices.per_row = indices.chunks_per_row = indices.count_in(s.tokens);
+  indices.count = s.sequences * indices.per_row;
+  if (!p.cu_seqlens) return indices;
   const Index sequences = shortest > 0 ? min_of(s.sequences, s.tokens / shortest) : s.sequences;
-  const Index count = max_of(s.tokens - 1, 0) / tokens + sequences;
-  return {tokens, count, arena.take<ChunkIndex>(count)};
+  indices.count = max_of(s.tokens * indices.per_period - 1, 0) / period + sequences;
+  indices.table = arena.take<ChunkIndex>(indices.count);
+  return indices;
+}
+
+/// Segments of `tokens`, which is a whole number of the chunks' periods, or all of a sequence.
+inline ChunkIndices take_segment_indices(Arena& arena, const Problem& p, const ChunkIndices& chunks,
+                                         Index tokens, Index shortest) {
+  ChunkIndices segments = take_chunk_indices(arena, p, tokens, tokens, shortest);
+  segments.chunks_per_row = chunks.per_row;
+  return segments;
 }
 
 /// The chunk and the head that an entry of a [chunks, heads] array is for. A negative slot means
@@ -62,7 +84,7 @@ struct ChunkJob {
     head = static_cast<int>(chunk_head % heads);
     if (chunk_head / heads >= chunks.count) return;
     const ChunkIndex entry = chunks.at(p, chunk_head / heads);
-    if (entry.sequence >= 0) chunk = chunks.cut(clamped_sequence(p, entry.sequence), entry.index);
+    if (entry.sequence >= 0) chunk = chunks.cut(p.sequence(entry.sequence), entry.index);
   }
 };
 
@@ -79,10 +101,10 @@ __global__ void __launch_bounds__(kThreads)
   for (Index i = threadIdx.x; i < all_segments.count; i += kThreads) all_segments.table[i] = {-1};
   __syncthreads();
   for (auto n = static_cast<int>(threadIdx.x); n < p.shape.sequences; n += kThreads) {
-    const Sequence sequence = clamped_sequence(p, n);
-    if (!Routing{shortest}.chunked(sequence)) continue;
-    const Index chunks = ceil_div(sequence.length(), kChunk);
-    const Index segments = all_segments.in(sequence);
+    if (!Routing{shortest}.chunked(p, n)) continue;
+    const Index length = p.sequence(n).length();
+    const Index chunks = all_chunks.count_in(length);
+    const Index segments = all_segments.count_in(max_of(length, 1));
     const auto chunk = static_cast<Index>(atomicAdd(&chunks_listed, chunks));
     const auto segment = static_cast<Index>(atomicAdd(&segments_listed, segments));
     // Only bounds that go backwards can give more than there is room for.
@@ -96,8 +118,8 @@ __global__ void __launch_bounds__(kThreads)
 inline void launch_chunk_indices(const Queue& queue, const Problem& p, Index shortest,
                                  const ChunkIndices& chunks, const ChunkIndices& segments) {
   constexpr int kThreads = 256;
-  if (p.cu_seqlens)
-    launch(queue, chunk_indices_kernel<kThreads>, {1, kThreads}, p, shortest, chunks, segments);
+  if (!p.cu_seqlens) return;
+  launch(queue, chunk_indices_kernel<kThreads>, {1, kThreads}, p, shortest, chunks, segments);
 }
 
 }  // namespace qdelta::detail::gpu

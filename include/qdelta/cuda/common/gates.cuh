@@ -7,9 +7,11 @@
 namespace qdelta::detail::gpu {
 
 /// g, from one of its raw forms.
-QDELTA_DEVICE float log_decay_from(GateForm form, float stored, float a_log, float dt_bias) {
+QDELTA_DEVICE float log_decay_from(GateForm form, float stored, float a_log, float dt_bias,
+                                   float lower_bound) {
   if (form == GateForm::linear_decay) return logf(stored);
   const float a = stored + dt_bias;
+  if (form == GateForm::bounded_decay) return lower_bound / (1 + expf(-expf(a_log) * a));
   return -expf(a_log) * ((a > 0 ? a : 0) + log1pf(expf(-fabsf(a))));
 }
 
@@ -23,7 +25,7 @@ inline __device__ __noinline__ float raw_log_decay(const Gate& gate, float store
                                                    int key) {
   const float a_log = gate.a_log ? read(gate.a_log, gate.a_log.offset(head)) : 0;
   const float dt_bias = gate.dt_bias ? read(gate.dt_bias, gate.dt_bias.offset(head, key)) : 0;
-  return log_decay_from(gate.form, stored, a_log, dt_bias);
+  return log_decay_from(gate.form, stored, a_log, dt_bias, static_cast<float>(gate.lower_bound));
 }
 
 /// `Gate::at` in f32, for a fetched g.

@@ -6,34 +6,59 @@
 
 namespace qdelta::detail::gpu {
 
-/// Copies between [B, T, H, D] views of 16-bit numbers with any strides. A warp takes 32 tokens of
-/// eight columns, so that both sides are read in runs even if time is innermost.
+/// Copies between [B, T, H, D] views of 16-bit numbers with any strides. A block takes 64 tokens
+/// by 64 columns through shared memory, so that both sides move in runs even if time is innermost.
 template <int kThreads>
-__global__ void __launch_bounds__(kThreads) repack_kernel(View from, MutableView to) {
-  ptx::wait_for_previous_grid();
-  const Index groups = ceil_div(from.shape[1], kWarp);
-  Index job = (Index{blockIdx.x} * kThreads + threadIdx.x) / kWarp;
+__global__ void __launch_bounds__(kThreads) repack_kernel(View from, MutableView to, bool aligned) {
+  __shared__ alignas(4) std::uint16_t tile[kChunk][kPanel + 2];  // padded against bank conflicts
+  unsigned job = blockIdx.x;
   const auto next = [&](Index size) {
-    const Index index = job % size;
-    job /= size;
-    return index;
+    const unsigned index = job % static_cast<unsigned>(size);
+    job /= static_cast<unsigned>(size);
+    return Index{index};
   };
-  const Index column = 8 * next(from.shape[3] / 8);
-  const Index token = kWarp * next(groups) + lane_id();
+  const Index first_token = kChunk * next(ceil_div(from.shape[1], kChunk));
+  const Index first_column = kPanel * next(ceil_div(from.shape[3], kPanel));
   const Index head = next(from.shape[2]);
-  if (job >= from.shape[0] || token >= from.shape[1]) return;
-  const auto* source =
-      static_cast<const std::uint16_t*>(from.data) + from.offset(job, token, head, column);
-  auto* target = static_cast<std::uint16_t*>(to.data) + to.offset(job, token, head, column);
-  alignas(16) std::uint16_t vector[8];
+  const auto tokens = static_cast<int>(min_of(from.shape[1] - first_token, kChunk));
+  const auto columns = static_cast<int>(min_of(from.shape[3] - first_column, kPanel));
+  // Neighbouring threads go along the axis that is contiguous in the tensor.
+  const auto for_each_element = [&](const auto& tensor, auto move) {
+    constexpr int kStep = kThreads / kChunk;
+    const bool along_time = tensor.strides[1] == 1;
+    const auto inner = static_cast<int>(threadIdx.x % kChunk);
+    const auto outer = static_cast<int>(threadIdx.x / kChunk);
+    const int token = along_time ? inner : outer;
+    const int column = along_time ? outer : inner;
+    const Index first = tensor.offset(job, first_token + token, head, first_column + column);
+    const int left =
+        inner < (along_time ? tokens : columns) ? (along_time ? columns : tokens) - outer : 0;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) vector[i] = source[i * from.strides[3]];
-  if (to.strides[3] == 1 && reinterpret_cast<std::uintptr_t>(target) % 16 == 0) {
-    *reinterpret_cast<uint4*>(target) = bits_as<uint4>(reinterpret_cast<uint4&>(vector));
-    return;
+    for (int i = 0; i < kChunk; i += kStep) {
+      std::uint16_t& shared = along_time ? tile[token][column + i] : tile[token + i][column];
+      move(shared, first + i * (along_time ? tensor.strides[3] : tensor.strides[1]), i < left);
+    }
+  };
+  const auto* source = static_cast<const std::uint16_t*>(from.data);
+  auto* target = static_cast<std::uint16_t*>(to.data);
+  ptx::wait_for_previous_grid();
+  for_each_element(from, [&](std::uint16_t& shared, Index at, bool exists) {
+    shared = exists ? __ldcs(source + at) : 0;
+  });
+  __syncthreads();
+  if (!aligned) {
+    return for_each_element(to, [&](std::uint16_t shared, Index at, bool exists) {
+      if (exists) target[at] = shared;
+    });
   }
-#pragma unroll
-  for (int i = 0; i < 8; ++i) target[i * to.strides[3]] = vector[i];
+  const auto column = static_cast<int>(threadIdx.x % 8 * 8);
+  for (auto token = static_cast<int>(threadIdx.x / 8); token < tokens && column < columns;
+       token += kThreads / 8) {
+    const auto* words = reinterpret_cast<const Bits*>(&tile[token][column]);
+    *reinterpret_cast<uint4*>(target +
+                              to.offset(job, first_token + token, head, first_column + column)) = {
+        words[0], words[1], words[2], words[3]};
+  }
 }
 
 /// Does nothing if either is absent, or if they are one tensor.
@@ -41,21 +66,25 @@ inline void launch_repack(const Queue& queue, const View& from, const View& to) 
   if (!from || !to || from.data == to.data) return;
   constexpr int kThreads = 256;
   const Dims& s = from.shape;
-  const Index threads = s[0] * round_up(s[1], kWarp) * s[2] * (s[3] / 8);
-  launch(queue, repack_kernel<kThreads>, {ceil_div(threads, kThreads), kThreads}, from,
-         writable(to));
+  const Index blocks = s[0] * ceil_div(s[1], kChunk) * s[2] * ceil_div(s[3], kPanel);
+  launch(queue, repack_kernel<kThreads>, {blocks, kThreads}, from, writable(to),
+         has_aligned_rows(to));
 }
 
-/// The tensor itself, or space for a copy in the workspace if its rows are not aligned.
+inline bool needs_repack(const Problem& p, const View& tensor) {
+  return tensor && (!has_aligned_rows(tensor) || (needs_window(p) && !can_window(tensor)));
+}
+
+/// The tensor itself, or space for a copy in the workspace if the tile loader cannot move it.
 template <class Void>
-BasicView<Void> aligned(const BasicView<Void>& tensor, Arena& arena) {
-  if (!tensor || has_aligned_rows(tensor)) return tensor;
+BasicView<Void> aligned(const Problem& p, const BasicView<Void>& tensor, Arena& arena) {
+  if (!needs_repack(p, tensor)) return tensor;
   return take_tensor(arena, tensor.shape, tensor.dtype);
 }
 
 inline Problem with_aligned_rows(Problem p, Arena& arena) {
-  for (View* input : {&p.q, &p.k, &p.v, &p.x}) *input = aligned(*input, arena);
-  p.out = aligned(p.out, arena);
+  for (View* input : {&p.q, &p.k, &p.v, &p.x}) *input = aligned(p, *input, arena);
+  p.out = aligned(p, p.out, arena);
   return p;
 }
 

@@ -5,62 +5,50 @@
 #include <limits>
 
 #include "qdelta/core/problem.hpp"
-#include "qdelta/cuda/arch/ptx.cuh"
 #include "qdelta/cuda/arch/tuning.hpp"
+#include "qdelta/cuda/arch/warp.cuh"
 
 namespace qdelta::detail::gpu {
 
-/// Finds a call's sequences. Nobody has validated indices in device memory, so bounds are clamped
-/// to the tokens, and a slot past the end of the pool is padding.
-class Bounds {
- public:
-  QDELTA_INLINE explicit Bounds(const Problem& p)
-      : cu_seqlens_(p.cu_seqlens),
-        slots_(p.slots),
-        tokens_(p.shape.tokens),
-        pool_(p.initial ? p.initial.shape[0] : p.final.shape[0]) {}
+/// Sequence n, or for n = N the padding after the last packed sequence.
+QDELTA_DEVICE Sequence sequence_or_padding(const Problem& p, Index n) {
+  return n < p.shape.sequences ? p.sequence(n) : p.trailing_padding();
+}
+/// How many of those there are.
+QDELTA_INLINE Index sequences_with_padding(const Problem& p) {
+  return p.shape.sequences + (p.cu_seqlens ? 1 : 0);
+}
 
-  [[nodiscard]] QDELTA_DEVICE Sequence sequence(Index n) const {
-    if (cu_seqlens_.data == nullptr && slots_.data == nullptr) return {n, 0, tokens_, n};
-    const Index slot = slots_.at(n, n);
-    const Index first = cu_seqlens_.at(n, 0);
-    const Index last = cu_seqlens_.at(n + 1, tokens_);
-    const Index begin = min_of(max_of(first, 0), tokens_);
-    return {cu_seqlens_.data == nullptr ? n : 0, begin, min_of(max_of(last, begin), tokens_),
-            slots_.data == nullptr || slot < pool_ ? slot : -1};
-  }
-
- private:
-  struct Indices {
-    const void* data;
-    Index stride;
-    bool narrow;
-
-    QDELTA_INLINE explicit Indices(const View& v)
-        : data(v ? v.data : nullptr), stride(v.strides[0]), narrow(v.dtype == DType::i32) {}
-
-    [[nodiscard]] QDELTA_DEVICE Index at(Index n, Index if_absent) const {
-      if (data == nullptr) return if_absent;
-      return narrow ? static_cast<const std::int32_t*>(data)[n * stride]
-                    : static_cast<const Index*>(data)[n * stride];
+/// By one warp, for some columns of the outputs of a state: those of padding are zero.
+QDELTA_DEVICE void write_zero_outputs(const Problem& p, const Sequence& padding, Index head,
+                                      Index first_column, Index columns) {
+  const Index end = min_of(first_column + columns, p.shape.value_dim);
+  for (Index member = 0; member < p.query_group_size(); ++member) {
+    const Index out_head = p.output_head(head, member);
+    for (Index t = padding.begin + lane_id(); t < padding.end; t += kWarp) {
+#pragma unroll 1
+      for (Index column = first_column; column < end; ++column) {
+        p.out.set(0.0F, padding.row, t, out_head, column);
+      }
     }
-  };
-
-  Indices cu_seqlens_, slots_;
-  Index tokens_, pool_;
-};
-
-QDELTA_DEVICE Sequence clamped_sequence(const Problem& p, Index n) { return Bounds(p).sequence(n); }
+  }
+}
 
 /// Which sequences the chunked kernels take. A token loop runs after them, and does all the others.
 struct Routing {
   Index shortest_chunked = std::numeric_limits<Index>::max();
-  /// [N, Hv, column groups]: set where the chunked kernels met a number that is not finite. In a
-  /// matrix product it reaches earlier tokens too, so the token loop does those columns again.
+  /// [N, Hv, column groups]: set where the token loop has to do those columns again. That is mainly
+  /// where the chunked kernels met a number that is not finite, which a matrix product spreads to
+  /// earlier tokens.
   std::uint8_t* needs_token_loop = nullptr;
 
-  [[nodiscard]] QDELTA_DEVICE bool chunked(const Sequence& sequence) const {
-    return sequence.slot >= 0 && sequence.length() >= shortest_chunked;
+  /// A chunk cannot stop partway, so a sequence that commits only some tokens takes the token loop.
+  [[nodiscard]] QDELTA_DEVICE bool chunked(Index length, Index committed) const {
+    return length >= shortest_chunked && committed == length;
+  }
+  [[nodiscard]] QDELTA_DEVICE bool chunked(const Problem& p, Index n) const {
+    const Sequence sequence = p.sequence(n);
+    return sequence.slot >= 0 && chunked(sequence.length(), p.committed(n));
   }
 };
 

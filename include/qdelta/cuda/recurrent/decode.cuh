@@ -1,22 +1,20 @@
-// The token loop for the call that a serving engine makes at every step: 16-bit vectors, f32 states
-// and at most one decay for each head. A small batch takes as long as one warp needs to get through
-// the code, so this has few instructions: the host works out what it can, and a token takes one
-// round of loads and one of shuffles.
+// The token loop for the call that a serving engine makes at every step, with 16-bit vectors. It
+// has few instructions: a token takes one round of loads and one of shuffles.
 #pragma once
 
-#include "qdelta/cuda/arch/launch.cuh"
-#include "qdelta/cuda/recurrent/decode_call.cuh"
+#include "qdelta/cuda/recurrent/decode_launch.cuh"
 #include "qdelta/cuda/recurrent/token.cuh"
 
 namespace qdelta::detail::gpu {
 
 /// A lane has four columns, and four keys out of every `kSpan`. `kSide` lanes lie side by side.
-template <class T, bool kKeysContiguous>
+template <class T, bool kKeysContiguous, bool kPerKey>
 class Decoder {
  public:
   static constexpr int kSide = kKeysContiguous ? kDecodeSideVk : kDecodeSideKv;
   static constexpr int kColumns = 4 * kSide;
   static constexpr int kWarps = kKeysContiguous ? kDecodeWarpsVk : kDecodeWarpsKv;
+  static constexpr int kBlocksPerSm = (kKeysContiguous ? 24 : 16) / kWarps;
 
   QDELTA_DEVICE Decoder(const DecodeCall& call, int head, int first_column)
       : c_(call),
@@ -25,24 +23,17 @@ class Decoder {
         key_(4 * (kKeysContiguous ? lane_id() % kGroups : lane_id() / kSide)),
         column_(first_column + 4 * (kKeysContiguous ? lane_id() / kGroups : lane_id() % kSide)) {}
 
-  QDELTA_DEVICE void run(const Sequence& sequence) {
-    const bool padding = sequence.slot < 0;
-    for_each_vector(c_.initial, sequence.slot,
-                    [](const float4& stored, float& a, float& b, float& c, float& d) {
-                      const float4 vector = stored;
-                      a = vector.x, b = vector.y, c = vector.z, d = vector.w;
-                    });
-    const auto row = static_cast<int>(sequence.row);
+  QDELTA_DEVICE void run(const DecodeSequence& sequence) {
+    if (sequence.initial >= 0) load_state(sequence.initial);
 #pragma unroll 1
-    for (auto t = static_cast<int>(sequence.begin); t < static_cast<int>(sequence.end); ++t) {
-      const Float4 o = step(row, t);
+    for (int t = sequence.begin;; ++t) {
+      if (t == sequence.committed && sequence.final >= 0) store_state(sequence.final);
+      if (t == sequence.end) return;
+      const Float4 o = step(sequence.row, t);
       if (key_ != 0) continue;
-      auto* out = const_cast<T*>(c_.out.vector_at<T>(row, t, head_)) + column_;
-      *reinterpret_cast<uint2*>(out) =
-          padding ? uint2{} : uint2{pack<T>(o[0], o[1]), pack<T>(o[2], o[3])};
+      auto* out = const_cast<T*>(c_.out.vector_at<T>(sequence.row, t, head_)) + column_;
+      *reinterpret_cast<uint2*>(out) = {pack<T>(o[0], o[1]), pack<T>(o[2], o[3])};
     }
-    for_each_vector(c_.final, sequence.slot,
-                    [](float4& stored, auto... values) { stored = {values...}; });
   }
 
  private:
@@ -54,25 +45,53 @@ class Decoder {
     return key_ + kSpan * subtile < c_.key_dim;
   }
 
-  template <class Visit>
+  /// Calls `visit(four elements in memory, the four in registers)`.
+  template <class Element, class Vector, class Visit>
   QDELTA_DEVICE void for_each_vector(const Pool& pool, Index slot, Visit visit) {
-    if (pool.data == nullptr || slot < 0) return;
-    const int corner =
-        kKeysContiguous ? column_ * pool.stride + key_ : key_ * pool.stride + column_;
-    float* const first = pool.data + slot * pool.slot + (head_ * pool.head + corner);
+    Element* const first = pool.at<Element, kKeysContiguous>(slot, head_, key_, column_);
 #pragma unroll
     for (int e = 0; e < 4 * kSubtiles; ++e) {
       if (!has(e / 4)) continue;
       auto& s = state_[e / 4];
       const int i = e % 4;
       if constexpr (kKeysContiguous) {
-        visit(reinterpret_cast<float4*>(first + i * pool.stride)[kGroups * (e / 4)], s[0][i],
+        visit(reinterpret_cast<Vector*>(first + i * pool.stride)[kGroups * (e / 4)], s[0][i],
               s[1][i], s[2][i], s[3][i]);
       } else {
-        visit(*reinterpret_cast<float4*>(first + (kSpan * (e / 4) + i) * pool.stride), s[i][0],
+        visit(*reinterpret_cast<Vector*>(first + (kSpan * (e / 4) + i) * pool.stride), s[i][0],
               s[i][1], s[i][2], s[i][3]);
       }
     }
+  }
+
+  QDELTA_DEVICE void load_state(Index slot) {
+    if (c_.initial.dtype == DType::f32) {
+      for_each_vector<float, float4>(c_.initial, slot,
+                                     [](float4 v, float& a, float& b, float& c, float& d) {
+                                       a = v.x, b = v.y, c = v.z, d = v.w;
+                                     });
+      return;
+    }
+    // Converting waits for a load, so the bits stay as they are until all loads are in flight.
+    for_each_vector<T, uint2>(c_.initial, slot, [](uint2 v, float& a, float& b, float&, float&) {
+      a = __uint_as_float(v.x), b = __uint_as_float(v.y);
+    });
+    for_each_vector<T, uint2>(c_.initial, slot, [](uint2&, float& a, float& b, float& c, float& d) {
+      const uint2 v{__float_as_uint(a), __float_as_uint(b)};
+      a = element(v, 0), b = element(v, 1), c = element(v, 2), d = element(v, 3);
+    });
+  }
+
+  QDELTA_DEVICE void store_state(Index slot) {
+    if (c_.final.dtype == DType::f32) {
+      for_each_vector<float, float4>(c_.final.not_hoisted(), slot,
+                                     [](float4& to, auto... v) { to = {v...}; });
+      return;
+    }
+    for_each_vector<T, uint2>(c_.final.not_hoisted(), slot,
+                              [](uint2& to, float a, float b, float c, float d) {
+                                to = {pack<T>(a, b), pack<T>(c, d)};
+                              });
   }
 
   QDELTA_DEVICE static float element(const uint2& vector, int i) {
@@ -113,24 +132,38 @@ class Decoder {
     return sums;
   }
 
-  struct Gates {
-    Alpha alpha;
-    float beta, lambda;
-  };
-
-  [[nodiscard]] QDELTA_DEVICE Gates gates(int row, int t) const {
-    const CompactView* views[] = {&c_.g, &c_.beta, &c_.lambda, &c_.a_log, &c_.dt_bias};
-    Bits bits[5];
+  /// S ← Diag(α) S. Each lane finds α for four keys, and they meet in shared memory.
+  QDELTA_DEVICE void decay_keys(int row, int t) {
+    __shared__ Float4 keep[kWarps][kWarp], change[kWarps][kWarp];
+    const auto warp = static_cast<int>(threadIdx.x / kWarp);
+    const int first = min(4 * lane_id(), c_.key_dim - 4);
+    const Bits a_log = c_.a_log.number(0, 0, head_);
+    Bits stored[4], dt_bias[4];
 #pragma unroll
-    for (int i = 0; i < 5; ++i)
-      bits[i] = i < 3 ? views[i]->number(row, t, head_) : views[i]->number(0, 0, head_);
-    const auto stored = [&](int i) { return widen(bits[i], views[i]->dtype); };
-    const float g = c_.g_form == GateForm::plain
-                        ? stored(0)
-                        : log_decay_from(c_.g_form, stored(0), stored(3), stored(4));
-    const float beta =
-        c_.beta.data != nullptr ? head_gate_from(c_.beta_form, stored(1), c_.beta_max) : 1;
-    return {Alpha(g), beta, head_gate_from(c_.lambda_form, stored(2), 1)};
+    for (int i = 0; i < 4; ++i) {
+      stored[i] = fetch(c_.g.data, c_.g.dtype, c_.g.offset(row, t, head_) + first + i);
+      dt_bias[i] = c_.dt_bias.number(0, first + i, head_);
+    }
+    Float4 own_keep, own_change;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Alpha alpha(c_.log_decay(stored[i], a_log, dt_bias[i]));
+      own_keep[i] = alpha.keep, own_change[i] = alpha.change;
+    }
+    __syncwarp();
+    keep[warp][lane_id()] = own_keep;
+    change[warp][lane_id()] = own_change;
+    __syncwarp();
+#pragma unroll
+    for (int subtile = 0; subtile < kSubtiles; ++subtile) {
+      const Float4 a = keep[warp][key_ / 4 + kGroups * subtile];
+      const Float4 b = change[warp][key_ / 4 + kGroups * subtile];
+#pragma unroll
+      for (int e = 0; e < 16; ++e) {
+        float& s = state_[subtile][e / 4][e % 4];
+        s = fmaf(s, b[e / 4], s * a[e / 4]);
+      }
+    }
   }
 
   QDELTA_DEVICE Float4 step(int row, int t) {
@@ -144,7 +177,9 @@ class Decoder {
                                                   key_)[kGroups * subtile];
     }
     const uint2 v = *reinterpret_cast<const uint2*>(c_.v.vector_at<T>(row, t, head_) + column_);
-    const auto [alpha, beta, lambda] = gates(row, t);
+    const auto [g, beta, lambda] = c_.gates<!kPerKey>(row, t, head_);
+    if constexpr (kPerKey) decay_keys(row, t);
+    const Alpha alpha(g);
     const Sums sums = read_state(q, k);
     const float k_norm = c_.l2norm ? inverse_norm(sums.kk) : 1;
     const float q_norm = c_.l2norm ? inverse_norm(sums.qq) : 1;
@@ -160,7 +195,9 @@ class Decoder {
 #pragma unroll
     for (int e = 0; e < 16 * kSubtiles; ++e) {
       float& s = state_[e / 16][e / 4 % 4][e % 4];
-      s = fmaf(s, alpha.keep, fmaf(s, alpha.change, element(k[e / 16], e / 4 % 4) * write[e % 4]));
+      const float key = element(k[e / 16], e / 4 % 4);
+      s = kPerKey ? fmaf(key, write[e % 4], s)
+                  : fmaf(s, alpha.keep, fmaf(s, alpha.change, key * write[e % 4]));
     }
     return o;
   }
@@ -171,39 +208,12 @@ class Decoder {
   float state_[kSubtiles][4][4] = {};
 };
 
-/// The grid is columns × heads × sequences.
-template <class Decoder>
-__global__ void __launch_bounds__(Decoder::kWarps* kWarp)
-    decode_kernel(const __grid_constant__ DecodeCall call) {
-  const auto column =
-      static_cast<int>((blockIdx.x * blockDim.x + threadIdx.x) / kWarp * Decoder::kColumns);
-  Decoder decoder(call, static_cast<int>(blockIdx.y), column);
-  ptx::wait_for_previous_grid();
-  const Sequence sequence = call.bounds.sequence(blockIdx.z);
-  if (column >= call.value_dim) return;
-  if (call.routing.chunked(sequence)) {
-    const Index state = Index{blockIdx.z} * gridDim.y + blockIdx.y;
-    if (call.routing
-            .needs_token_loop[state * (call.value_dim / kWarpColumns) + column / kWarpColumns] == 0)
-      return;
-  }
-  decoder.run(sequence);
-}
-
 template <class T>
 void launch_decode(const Queue& queue, const Problem& p, const Routing& routing) {
-  const Shape& s = p.shape;
-  const bool keys_contiguous = keys_are_contiguous(p.initial) || keys_are_contiguous(p.final);
-  using KeyFirst = Decoder<T, false>;
-  using ValueFirst = Decoder<T, true>;
-  const int warps = keys_contiguous ? ValueFirst::kWarps : KeyFirst::kWarps;
-  const int columns = warps * (keys_contiguous ? ValueFirst::kColumns : KeyFirst::kColumns);
-  const Grid grid{.blocks = ceil_div(s.value_dim, columns),
-                  .threads = warps * kWarp,
-                  .rows = s.value_heads,
-                  .layers = s.sequences};
-  launch(queue, keys_contiguous ? decode_kernel<ValueFirst> : decode_kernel<KeyFirst>, grid,
-         describe_decode(p, routing, keys_contiguous));
+  constexpr decltype(&launch_decode<T>) kLaunches[2][2] = {
+      {launch_decoder<Decoder<T, false, false>>, launch_decoder<Decoder<T, false, true>>},
+      {launch_decoder<Decoder<T, true, false>>, launch_decoder<Decoder<T, true, true>>}};
+  kLaunches[keys_are_contiguous(p)][p.decay == Decay::per_key](queue, p, routing);
 }
 
 }  // namespace qdelta::detail::gpu

@@ -1,9 +1,9 @@
-// Which calls the decode kernel takes, and the short form in which it gets them.
+// The short form in which the decode kernels get a call. A small batch takes as long as one warp
+// needs to get through the code, so the host works out what it can, and offsets have 32 bits.
 #pragma once
 
-#include "qdelta/core/overlap.hpp"
+#include "qdelta/cuda/common/gates.cuh"
 #include "qdelta/cuda/common/sequences.cuh"
-#include "qdelta/cuda/recurrent/register_state.cuh"
 
 namespace qdelta::detail::gpu {
 
@@ -17,9 +17,10 @@ struct CompactView {
     const Dims& s = tensor.strides;
     return {tensor ? tensor.data : nullptr, int(s[0]), int(s[1]), int(s[2]), tensor.dtype};
   }
-  /// Of one number or vector for each head.
+  /// Of [Hv] or [Hv, K], with the keys in the place of the tokens.
   static CompactView by_head(const View& tensor) {
-    return {tensor ? tensor.data : nullptr, 0, 0, int(tensor.strides[0]), tensor.dtype};
+    const Dims& s = tensor.strides;
+    return {tensor ? tensor.data : nullptr, 0, int(s[1]), int(s[0]), tensor.dtype};
   }
 
   [[nodiscard]] QDELTA_DEVICE int offset(int n, int t, int h) const {
@@ -34,21 +35,111 @@ struct CompactView {
   }
 };
 
-/// A pool of f32 states. `stride` is that of the axis that is not contiguous.
+/// A pool of states. `stride` is that of the axis that is not contiguous.
 struct Pool {
-  float* data;
+  void* data;
   Index slot;
   int head, stride;
+  DType dtype;
 
   static Pool of(const View& states, bool keys_contiguous) {
     const Dims& s = states.strides;
-    return {states ? static_cast<float*>(const_cast<void*>(states.data)) : nullptr, s[0], int(s[1]),
-            int(s[keys_contiguous ? 3 : 2])};
+    return {const_cast<void*>(states.data), s[0], int(s[1]), int(s[keys_contiguous ? 3 : 2]),
+            states.dtype};
+  }
+
+  /// For use inside a loop. The compiler would otherwise compute all addresses before the loop, and
+  /// keep them in registers.
+  [[nodiscard]] QDELTA_DEVICE Pool not_hoisted() const {
+    Pool pool = *this;
+    ptx::fence_operand(pool.stride);
+    return pool;
+  }
+
+  template <class Element, bool kKeysContiguous>
+  [[nodiscard]] QDELTA_DEVICE Element* at(Index entry, int h, int key, int column) const {
+    const int within = kKeysContiguous ? column * stride + key : key * stride + column;
+    return static_cast<Element*>(data) + entry * slot + (h * head + within);
   }
 };
 
+/// Tokens [begin, end) of a row. The state comes from the entry `initial`, and goes to the entry
+/// `final` once the tokens before `committed` are in it. A negative entry means none.
+struct DecodeSequence {
+  int row, begin, committed, end;
+  Index initial, final;
+  bool padding;
+};
+
+/// What `Problem` says of a sequence, from loads that do not wait for each other.
+class DecodeIndices {
+ public:
+  explicit DecodeIndices(const Problem& p)
+      : cu_seqlens_(p.cu_seqlens),
+        slots_(p.slots),
+        initial_slots_(p.initial_slots),
+        commit_(p.commit),
+        sequences_(static_cast<int>(p.shape.sequences)),
+        tokens_(static_cast<int>(p.shape.tokens)),
+        pool_(p.slots ? p.pool_size() : 0),
+        initial_pool_(p.initial ? p.initial.shape[0] : 0),
+        padding_slot_(p.padding_slot),
+        has_final_(p.final),
+        has_indices_(p.cu_seqlens || p.slots || p.initial_slots || p.commit) {}
+
+  /// For n = N, the padding after the last packed sequence.
+  [[nodiscard]] QDELTA_DEVICE DecodeSequence sequence(int n) const {
+    if (!has_indices_)
+      return {n, 0, tokens_, tokens_, n < initial_pool_ ? n : -1, has_final_ ? n : -1, false};
+    const auto begin = static_cast<int>(clamped(cu_seqlens_.at(n, 0), 0, tokens_));
+    if (n == sequences_) return {.begin = begin, .end = tokens_, .padding = true};
+    const Index slot = slots_.at(n, n);
+    const Index initial = initial_slots_.at(n, slot);
+    const Index commit = commit_.at(n, tokens_);
+    const auto end = static_cast<int>(clamped(cu_seqlens_.at(n + 1, tokens_), begin, tokens_));
+    const auto kept = static_cast<int>(clamped(commit, 0, end - begin));
+    return {cu_seqlens_ ? 0 : n,
+            begin,
+            begin + kept,
+            end,
+            in_pool(initial, initial_pool_) ? initial : -1,
+            has_final_ && (kept > 0 || !commit_) ? slot : -1,
+            slots_ && !in_pool(slot, pool_)};
+  }
+
+ private:
+  struct Indices {
+    const void* data;
+    Index stride;
+    bool narrow;
+
+    explicit Indices(const View& v)
+        : data(v ? v.data : nullptr), stride(v.strides[0]), narrow(v.dtype == DType::i32) {}
+
+    QDELTA_DEVICE explicit operator bool() const { return data != nullptr; }
+    [[nodiscard]] QDELTA_DEVICE Index at(Index n, Index if_absent) const {
+      if (data == nullptr) return if_absent;
+      return narrow ? static_cast<const std::int32_t*>(data)[n * stride]
+                    : static_cast<const Index*>(data)[n * stride];
+    }
+  };
+
+  [[nodiscard]] QDELTA_DEVICE bool in_pool(Index entry, Index size) const {
+    return entry >= 0 && entry < size && entry != padding_slot_;
+  }
+
+  Indices cu_seqlens_, slots_, initial_slots_, commit_;
+  int sequences_, tokens_;
+  Index pool_, initial_pool_, padding_slot_;
+  bool has_final_, has_indices_;
+};
+
+struct HeadGates {
+  float g, beta, lambda;
+};
+
 struct DecodeCall {
-  Bounds bounds;
+  DecodeIndices indices;
   Routing routing;
   Pool initial, final;
   CompactView q, k, v, out, g, beta, lambda, a_log, dt_bias;
@@ -56,46 +147,46 @@ struct DecodeCall {
   bool l2norm, erases, tiled;
   int key_dim, value_dim;
   unsigned divisor, reciprocal;  ///< what turns a value head into a key head, and 2³¹ over that
-  float scale, beta_max;
+  float scale, beta_max, lower_bound;
 
   [[nodiscard]] QDELTA_DEVICE int key_head(unsigned head) const {
     const unsigned quotient = __umulhi(2 * head, reciprocal);
     return static_cast<int>(tiled ? head - quotient * divisor : quotient);
   }
+
+  [[nodiscard]] QDELTA_DEVICE float log_decay(Bits stored, Bits a_log_bits,
+                                              Bits dt_bias_bits) const {
+    const float value = widen(stored, g.dtype);
+    if (g_form == GateForm::plain) return value;
+    return log_decay_from(g_form, value, widen(a_log_bits, a_log.dtype),
+                          widen(dt_bias_bits, dt_bias.dtype), lower_bound);
+  }
+
+  /// Without `kDecay`, g is 0.
+  template <bool kDecay = true>
+  [[nodiscard]] QDELTA_DEVICE HeadGates gates(int row, int t, int head) const {
+    const Bits beta_bits = beta.number(row, t, head);
+    const Bits lambda_bits = lambda.number(row, t, head);
+    return {kDecay ? log_decay(g.number(row, t, head), a_log.number(0, 0, head),
+                               dt_bias.number(0, 0, head))
+                   : 0,
+            beta.data != nullptr ? head_gate_from(beta_form, widen(beta_bits, beta.dtype), beta_max)
+                                 : 1,
+            head_gate_from(lambda_form, widen(lambda_bits, lambda.dtype), 1)};
+  }
 };
 
 inline bool keys_are_contiguous(const View& states) { return states && states.strides[3] != 1; }
-
-inline bool can_decode(const Problem& p) {
-  const Shape& s = p.shape;
-  const auto near = [](const View& v) {
-    return v.size() == 0 || byte_range(v).length < Index{1} << 31;
-  };
-  const auto vectors = [&](const View& v) {
-    return v.dtype == p.v.dtype && v.strides[3] == 1 && has_aligned_vectors(v) && near(v);
-  };
-  const auto pool = [&](const View& v) {
-    return v.size() == 0 ||
-           (v.dtype == DType::f32 && has_aligned_vectors(v) && near(v.slice(0, 0, 1)));
-  };
-  const auto gate = [&](const Gate& g) {
-    return near(g.values) && near(g.a_log) && near(g.dt_bias);
-  };
-  const bool one_layout =
-      !p.initial || !p.final || keys_are_contiguous(p.initial) == keys_are_contiguous(p.final);
-  const bool sizes = s.key_dim <= kMaxDecodeKeys && s.key_dim % 4 == 0 &&
-                     s.value_dim % kWarpColumns == 0 && s.query_heads == s.key_heads &&
-                     s.value_heads < 1 << 15 && s.sequences < 1 << 16;
-  return size_of(p.v.dtype) == 2 && sizes && one_layout && p.decay != Decay::per_key && !p.x &&
-         !p.snapshots && vectors(p.q) && vectors(p.k) && vectors(p.v) && vectors(p.out) &&
-         pool(p.initial) && pool(p.final) && gate(p.log_decay) && gate(p.beta) && gate(p.lambda);
+inline bool keys_are_contiguous(const Problem& p) {
+  return keys_are_contiguous(p.initial) || keys_are_contiguous(p.final);
 }
 
-inline DecodeCall describe_decode(const Problem& p, const Routing& routing, bool keys_contiguous) {
+inline DecodeCall describe_decode(const Problem& p, const Routing& routing) {
+  const bool keys_contiguous = keys_are_contiguous(p);
   const Shape& s = p.shape;
   const bool tiled = p.head_map == HeadMap::tiled;
   const auto divisor = static_cast<unsigned>(tiled ? s.key_heads : s.value_heads / s.key_heads);
-  return {.bounds = Bounds(p),
+  return {.indices = DecodeIndices(p),
           .routing = routing,
           .initial = Pool::of(p.initial, keys_contiguous),
           .final = Pool::of(p.final, keys_contiguous),
@@ -114,13 +205,13 @@ inline DecodeCall describe_decode(const Problem& p, const Routing& routing, bool
           .l2norm = p.l2norm,
           .erases = p.x_kind != XKind::none,
           .tiled = tiled,
-
           .key_dim = static_cast<int>(s.key_dim),
           .value_dim = static_cast<int>(s.value_dim),
           .divisor = divisor,
           .reciprocal = (1U << 31) / divisor + 1,
           .scale = static_cast<float>(p.scale),
-          .beta_max = static_cast<float>(p.beta.ceiling)};
+          .beta_max = static_cast<float>(p.beta.ceiling),
+          .lower_bound = static_cast<float>(p.log_decay.lower_bound)};
 }
 
 }  // namespace qdelta::detail::gpu

@@ -80,9 +80,8 @@ struct Column {
     return u;
   }
 
-  /// Zeros, if there are no states or this sequence is padding.
-  __device__ void load(const View& states) const {
-    const Index slot = sequence.slot;
+  /// Zeros, if there are no states or the slot is negative.
+  __device__ void load(const View& states, Index slot) const {
     for_each_key([&](Index key) {
       state[key] = states && slot >= 0 ? states.get<Real>(slot, head, key, column) : 0;
     });
@@ -91,56 +90,62 @@ struct Column {
   __device__ void write_outputs(Index t) const {
     for (Index member = 0; member < p.query_group_size(); ++member) {
       const Index out_head = p.output_head(head, member);
-      const Real o =
-          sequence.slot < 0 ? 0 : Real(p.scale) * read_state(p.q, t, p.query_head(out_head));
+      const Real o = Real(p.scale) * read_state(p.q, t, p.query_head(out_head));
       if (lane_id() == 0) p.out.set(o, sequence.row, t, out_head, column);
     }
   }
 
   __device__ void run(Index n) const {
-    const Index slot = sequence.slot;
-    load(p.initial);
-    for (Index t = sequence.begin; t < sequence.end; ++t) {
-      if (slot >= 0) step(t);
-      write_outputs(t);
-      const Index done = t + 1 - sequence.begin;
-      if (slot < 0 || !p.snapshots || done % p.snapshot_every != 0) continue;
-      const Index entry = done / p.snapshot_every - 1;
-      if (entry >= p.snapshots.shape[1]) continue;
+    const Index final = p.final ? p.final_slot(n) : -1;
+    const Index committed = p.committed(n);
+    load(p.initial, p.initial_slot(n));
+    for (Index done = 0;;) {
+      if (done == committed && final >= 0) {
+        for_each_key([&](Index key) { p.final.set(state[key], final, head, key, column); });
+      }
+      if (done == sequence.length()) return;
+      step(sequence.begin + done);
+      write_outputs(sequence.begin + done);
+      if (++done; !p.snapshots || done % p.snapshot_every != 0) continue;
+      const Index entry = p.snapshot_entry(n, done / p.snapshot_every - 1);
+      if (entry < 0) continue;
       for_each_key([&](Index key) { p.snapshots.set(state[key], n, entry, head, key, column); });
     }
-    if (slot < 0 || !p.final) return;
-    for_each_key([&](Index key) { p.final.set(state[key], slot, head, key, column); });
   }
 };
+
+QDELTA_INLINE Index general_columns(const Problem& p) {
+  return sequences_with_padding(p) * p.shape.value_heads * p.shape.value_dim;
+}
 
 template <class Real>
 __global__ void __launch_bounds__(kWarp)
     general_kernel(const __grid_constant__ Problem p, Routing routing, Real* scratch) {
   ptx::wait_for_previous_grid();
   const Shape& s = p.shape;
-  for (Index job = blockIdx.x; job < s.sequences * s.value_heads * s.value_dim; job += gridDim.x) {
+  for (Index job = blockIdx.x; job < general_columns(p); job += gridDim.x) {
     const Index column = job % s.value_dim;
     const Index state = job / s.value_dim;
     const Index n = state / s.value_heads;
-    const Sequence sequence = clamped_sequence(p, n);
-    if (routing.chunked(sequence) &&
-        !routing.needs_token_loop[state * column_groups(s) + column / kWarpColumns]) {
-      continue;
+    const Index head = state % s.value_heads;
+    const Sequence sequence = sequence_or_padding(p, n);
+    if (sequence.slot < 0) {
+      write_zero_outputs(p, sequence, head, column, 1);
+    } else if (!routing.chunked(p, n) ||
+               routing.needs_token_loop[state * column_groups(s) + column / kWarpColumns] != 0) {
+      Column<Real>{p, sequence, head, column, scratch + blockIdx.x * s.key_dim}.run(n);
     }
-    Column<Real>{p, sequence, state % s.value_heads, column, scratch + blockIdx.x * s.key_dim}.run(
-        n);
   }
 }
 
-inline Index general_blocks(const Gpu& gpu, const Shape& s) {
-  return min_of(s.sequences * s.value_heads * s.value_dim, 32 * gpu.multiprocessors);
+inline Index general_blocks(const Gpu& gpu, const Problem& p) {
+  return min_of(general_columns(p), 32 * gpu.multiprocessors);
 }
 
 /// `scratch` has K doubles for each of `general_blocks`.
 template <class Real>
 void launch_general(const Queue& queue, const Problem& p, const Routing& routing, double* scratch) {
-  launch(queue, general_kernel<Real>, {general_blocks(queue.gpu, p.shape), kWarp}, p, routing,
+  launch(queue, general_kernel<Real>, {general_blocks(queue.gpu, p), kWarp}, p, routing,
          reinterpret_cast<Real*>(scratch));
 }
 

@@ -15,15 +15,16 @@ struct alignas(16) Float4 {
   QDELTA_DEVICE float operator[](int i) const { return values[i]; }
 };
 
-/// Whether every four elements along one of the last two axes are one aligned vector in memory.
-inline bool has_aligned_vectors(const View& states) {
+/// Whether every `count` elements along one of the last two axes are one aligned vector in memory.
+inline bool has_aligned_vectors(const View& states, Index count = 4) {
   if (states.size() == 0) return true;
   const int last = states.rank() - 1;
   const int contiguous = states.strides[last] == 1 ? last : last - 1;
-  bool aligned = states.strides[contiguous] == 1 &&
-                 reinterpret_cast<std::uintptr_t>(states.data) % (4 * size_of(states.dtype)) == 0;
+  bool aligned =
+      states.strides[contiguous] == 1 &&
+      reinterpret_cast<std::uintptr_t>(states.data) % (count * size_of(states.dtype)) == 0;
   for (int axis = 0; axis <= last; ++axis) {
-    aligned &= axis == contiguous || states.shape[axis] == 1 || states.strides[axis] % 4 == 0;
+    aligned &= axis == contiguous || states.shape[axis] == 1 || states.strides[axis] % count == 0;
   }
   // Offsets within one state are computed in 32 bits.
   return aligned && std::abs(states.strides[last]) + std::abs(states.strides[last - 1]) < 1 << 22;

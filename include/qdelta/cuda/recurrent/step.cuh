@@ -24,18 +24,22 @@ class Stepper {
         state_(p.shape, column, (p.initial ? p.initial.strides[2] : p.final.strides[2]) == 1) {}
 
   QDELTA_DEVICE void run(Index n) {
-    if (sequence_.slot < 0) return write_padding();
     const int head = heads_.value;
-    if (p_.initial) state_.load(p_.initial, 2, p_.initial.offset(sequence_.slot, head));
+    const Index initial = p_.initial ? p_.initial_slot(n) : -1;
+    const Index final = p_.final ? p_.final_slot(n) : -1;
+    const Index committed = sequence_.begin + p_.committed(n);
+    if (initial >= 0) state_.load(p_.initial, 2, p_.initial.offset(initial, head));
     Index snapshot = 0;
     Index due = p_.snapshots ? sequence_.begin + p_.snapshot_every : -1;
-    for (Index t = sequence_.begin; t < sequence_.end; ++t) {
+    for (Index t = sequence_.begin;; ++t) {
+      if (t == committed && final >= 0) state_.store(p_.final, 2, p_.final.offset(final, head));
+      if (t == sequence_.end) return;
       step(t);
-      if (t + 1 != due || snapshot >= p_.snapshots.shape[1]) continue;
-      state_.store(p_.snapshots, 3, p_.snapshots.offset(n, snapshot++, head));
+      if (t + 1 != due) continue;
+      const Index entry = p_.snapshot_entry(n, snapshot++);
+      if (entry >= 0) state_.store(p_.snapshots, 3, p_.snapshots.offset(n, entry, head));
       due += p_.snapshot_every;
     }
-    if (p_.final) state_.store(p_.final, 2, p_.final.offset(sequence_.slot, head));
   }
 
  private:
@@ -91,15 +95,7 @@ class Stepper {
     if (j >= 4 || !state_.has_columns()) return;
     const float value = j < 2 ? (j == 0 ? o[0] : o[1]) : (j == 2 ? o[2] : o[3]);
     put(p_.out, p_.out.offset(sequence_.row, t, head, state_.column() + j),
-        sequence_.slot < 0 ? 0 : static_cast<float>(p_.scale) * value);
-  }
-
-  QDELTA_DEVICE void write_padding() const {
-    for (int member = 0; member * p_.shape.value_heads < p_.shape.output_heads(); ++member) {
-      const int head = Heads(p_, heads_.value, member).out;
-#pragma unroll 1
-      for (Index t = sequence_.begin; t < sequence_.end; ++t) write_output(t, head, {});
-    }
+        static_cast<float>(p_.scale) * value);
   }
 
   const Problem& p_;
@@ -120,28 +116,23 @@ __global__ void __launch_bounds__(kStepWarps* kWarp, kSubtiles <= 4 ? 16 / kStep
   const unsigned n = job / groups / heads;
   const Heads others(p, static_cast<int>(job / groups % heads), 0);
   ptx::wait_for_previous_grid();
-  if (n >= p.shape.sequences) return;
-  const Sequence sequence = clamped_sequence(p, n);
-  if (routing.chunked(sequence) && routing.needs_token_loop[job] == 0) return;
-  Stepper<kSubtiles>(p, sequence, others, static_cast<int>(job % groups) * kWarpColumns,
-                     tokens[warp])
-      .run(n);
+  if (n >= sequences_with_padding(p)) return;
+  const Sequence sequence = sequence_or_padding(p, n);
+  const int column = static_cast<int>(job % groups) * kWarpColumns;
+  if (sequence.slot < 0) return write_zero_outputs(p, sequence, others.value, column, kWarpColumns);
+  if (routing.chunked(p, n) && routing.needs_token_loop[job] == 0) return;
+  Stepper<kSubtiles>(p, sequence, others, column, tokens[warp]).run(n);
 }
 
-inline bool can_step(const Problem& p) {
-  const Shape& s = p.shape;
-  return s.key_dim <= kMaxKeys && s.key_dim % 4 == 0 && s.value_dim % 4 == 0 &&
-         s.sequences * s.value_heads * column_groups(s) < std::numeric_limits<int>::max() &&
-         has_aligned_vectors(p.initial) && has_aligned_vectors(p.final) &&
-         has_aligned_vectors(p.snapshots);
+inline Index step_warps(const Problem& p) {
+  return sequences_with_padding(p) * p.shape.value_heads * column_groups(p.shape);
 }
 
 template <int kWarps = kStepWarps>
 void launch_step(const Queue& queue, const Problem& p, const Routing& routing) {
-  const Shape& s = p.shape;
-  const auto kernel = s.key_dim <= 128 ? step_kernel<4> : step_kernel<8>;
-  const Index warps = s.sequences * s.value_heads * column_groups(s);
-  launch(queue, kernel, {ceil_div(warps, kWarps), kWarps * kWarp}, p, routing);
+  const auto kernel = p.shape.key_dim <= 128 ? step_kernel<4> : step_kernel<8>;
+
+  launch(queue, kernel, {ceil_div(step_warps(p), kWarps), kWarps * kWarp}, p, routing);
 }
 
 }  // namespace qdelta::detail::gpu

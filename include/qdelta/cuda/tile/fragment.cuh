@@ -8,6 +8,9 @@ namespace qdelta::detail::gpu {
 
 using ptx::Word;
 
+/// The bits of an f32 that a TF32 product reads.
+inline constexpr Word kTf32Bits = 0xffffe000U;
+
 /// An accumulator fragment: 16 × 16 floats, eight to a lane.
 struct Block {
   float values[8];

@@ -2,14 +2,24 @@
 // them in turn, while consumer warps compute from those that are full.
 #pragma once
 
-#include "qdelta/cuda/arch/tuning.hpp"
-#include "qdelta/cuda/arch/warp.cuh"
+#include "qdelta/cuda/tile/tile_loader.cuh"
 
 namespace qdelta::detail::gpu {
 
+struct StageBarriers {
+  ptx::Mbarrier full;   ///< completes when the loads have arrived
+  ptx::Mbarrier empty;  ///< completes when all consumers have finished with the stage
+
+  QDELTA_DEVICE void init(int producer_threads, int consumer_threads) {
+    full.init(producer_threads);
+    empty.init(consumer_threads);
+    ptx::fence_async_proxy();
+  }
+};
+
 /// It lies at the start of shared memory, with the barriers behind the last stage.
 struct Pipeline {
-  static constexpr int kBarrierBytes = 2 * sizeof(ptx::Mbarrier);
+  static constexpr int kBarrierBytes = sizeof(StageBarriers);
   int stages;
   int stage_bytes;
 
@@ -38,28 +48,57 @@ struct PipelineStage {
   [[nodiscard]] QDELTA_DEVICE std::byte* base() const {
     return shared_memory() + index * pipeline.stage_bytes;
   }
-  /// Completes when the loads have arrived.
-  [[nodiscard]] QDELTA_DEVICE ptx::Mbarrier& full() const { return barriers()[2 * index]; }
-  /// Completes when all consumers have finished with the stage.
-  [[nodiscard]] QDELTA_DEVICE ptx::Mbarrier& empty() const { return barriers()[2 * index + 1]; }
-
- private:
-  [[nodiscard]] QDELTA_DEVICE ptx::Mbarrier* barriers() const {
-    return reinterpret_cast<ptx::Mbarrier*>(shared_memory() +
-                                            pipeline.stages * pipeline.stage_bytes);
+  [[nodiscard]] QDELTA_DEVICE StageBarriers& barriers() const {
+    return reinterpret_cast<StageBarriers*>(shared_memory() +
+                                            pipeline.stages * pipeline.stage_bytes)[index];
   }
+};
+
+/// A pipeline of one stage, whose buffers and barriers may lie anywhere.
+struct SingleStage {
+  StageBarriers& own;
+  int phase = 0;
+
+  QDELTA_DEVICE void advance() { phase ^= 1; }
+  [[nodiscard]] QDELTA_DEVICE StageBarriers& barriers() const { return own; }
 };
 
 /// For all threads of a block, before they take their roles.
 QDELTA_DEVICE void init_pipeline(const Pipeline& pipeline, int producer_threads,
                                  int consumer_threads) {
   if (threadIdx.x < pipeline.stages) {
-    const PipelineStage slot{pipeline, static_cast<int>(threadIdx.x)};
-    slot.full().init(producer_threads);
-    slot.empty().init(consumer_threads);
-    ptx::fence_async_proxy();
+    PipelineStage{pipeline, static_cast<int>(threadIdx.x)}.barriers().init(producer_threads,
+                                                                           consumer_threads);
   }
   __syncthreads();
+}
+
+/// Waits until the consumers have released the stage. The first time around, that passes at once.
+template <class Stage>
+QDELTA_DEVICE void acquire(const Stage& stage) {
+  stage.barriers().empty.wait(stage.phase ^ 1);
+}
+
+/// One turn of a producer of `kAvailable` threads. `fill(loader)` may first store what the
+/// consumers have left in the stage, and then issues its loads.
+template <int kAvailable, class Stage, class Fill>
+QDELTA_DEVICE void produce(Stage& stage, Fill fill) {
+  acquire(stage);
+  if (runs_tile_loader<kAvailable>()) {
+    TileLoader<kAvailable> loader(stage.barriers().full);
+    fill(loader);
+    loader.commit();
+  }
+  stage.advance();
+}
+
+/// One turn of a consumer.
+template <class Stage, class Work>
+QDELTA_DEVICE void consume(Stage& stage, Work work) {
+  stage.barriers().full.wait(stage.phase);
+  work();
+  stage.barriers().empty.arrive();
+  stage.advance();
 }
 
 }  // namespace qdelta::detail::gpu

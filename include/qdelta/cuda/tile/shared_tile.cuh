@@ -47,22 +47,22 @@ struct Tile {
   }
 
   QDELTA_DEVICE void store(int row, int column, const Fragment<T>& fragment) const {
-#if __CUDA_ARCH__ >= 900
-    ptx::stmatrix(fragment.words, plain_row(row, column));
-#else
+    if constexpr (kTarget.stmatrix) {
+      ptx::stmatrix(fragment.words, plain_row(row, column));
+    } else {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      *reinterpret_cast<Word*>(at(row + i % 2 * 8, column + i / 2 * 8, Block::row(0),
-                                  Block::column(0))) = fragment.words[i];
+      for (int i = 0; i < 4; ++i) {
+        *reinterpret_cast<Word*>(at(row + i % 2 * 8, column + i / 2 * 8, Block::row(0),
+                                    Block::column(0))) = fragment.words[i];
+      }
     }
-#endif
   }
   QDELTA_DEVICE void store_transposed(int row, int column, const Fragment<T>& fragment) const {
-#if __CUDA_ARCH__ >= 900
-    ptx::stmatrix_trans(fragment.words, transposed_row(row, column));
-#else
-    store(row, column, fragment.transposed());
-#endif
+    if constexpr (kTarget.stmatrix) {
+      ptx::stmatrix_trans(fragment.words, transposed_row(row, column));
+    } else {
+      store(row, column, fragment.transposed());
+    }
   }
 
  private:

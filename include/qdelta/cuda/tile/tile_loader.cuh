@@ -52,57 +52,65 @@ QDELTA_DEVICE void copy_rows_out(Tile<T> tile, const MutableView& tensor,
   });
 }
 
-#if QDELTA_HOPPER
-
-/// Loads that complete on an mbarrier, and stores. Of the `kAvailable` threads, one issues them to
-/// TMA.
-template <int kAvailable>
-struct TileLoader {
+/// Loads that complete on an mbarrier, and stores. One thread issues them to TMA.
+class TmaLoader {
+ public:
   static constexpr int kThreads = 1;
-  const Problem& p;
-  ptx::Mbarrier& full;
+
+  QDELTA_DEVICE explicit TmaLoader(ptx::Mbarrier& full) : full_(full) {}
 
   template <class T>
   QDELTA_DEVICE void load(Tile<T> tile, const TmaTensor<const void>& from,
-                          const TileCoordinates& where) const {
-    for_each_box(tile, where,
-                 [&](void* to, const auto& at) { ptx::tma_load(to, from.map, at, full); });
+                          const TileCoordinates& where) {
+    for_each_box(tile, from, where,
+                 [&](void* to, const auto& at) { ptx::tma_load(to, from.map, at, full_); });
+    bytes_ += where.panels * kPanelBytes;
   }
-  QDELTA_DEVICE void load(void* to, const void* from, int bytes) const {
-    ptx::tma_load_bytes(to, from, bytes, full);
-  }
-  template <class T>
-  QDELTA_DEVICE void store(Tile<T> tile, const TmaTensor<void>& to,
-                           const TileCoordinates& where) const {
-    ptx::fence_async_proxy();
-    for_each_box(tile, where,
-                 [&](void* from, const auto& at) { ptx::tma_store(from, to.map, at); });
+  QDELTA_DEVICE void load(void* to, const void* from, int bytes) {
+    ptx::tma_load_bytes(to, from, bytes, full_);
+    bytes_ += bytes;
   }
   /// Follows the loads. The barrier's phase completes when all their bytes have arrived.
-  QDELTA_DEVICE void commit(int bytes) const { full.arrive_expect_tx(bytes); }
+  QDELTA_DEVICE void commit() const { full_.arrive_expect_tx(bytes_); }
+
+  template <class T>
+  QDELTA_DEVICE static void store(Tile<T> tile, const TmaTensor<void>& to,
+                                  const TileCoordinates& where) {
+    ptx::fence_async_proxy();
+    for_each_box(tile, to, where,
+                 [&](void* from, const auto& at) { ptx::tma_store(from, to.map, at); });
+  }
+  /// Until the stored tiles may be overwritten.
   QDELTA_DEVICE static void wait_for_stores() { ptx::tma_store_wait(); }
 
  private:
-  template <class T, class Move>
-  QDELTA_DEVICE void for_each_box(Tile<T> tile, const TileCoordinates& where, Move move) const {
-    const Sequence& chunk = where.chunk;
-    const bool packed = bool(p.cu_seqlens);
-    int at[] = {where.column, static_cast<int>(packed ? kWindow - chunk.length() : chunk.begin),
-                where.head, static_cast<int>(packed ? chunk.end : chunk.row), packed ? kWindow : 0};
-    for (int i = 0; i < where.panels; ++i, at[0] += kPanel)
+  template <class T, class Void, class Move>
+  QDELTA_DEVICE static void for_each_box(Tile<T> tile, const TmaTensor<Void>& tensor,
+                                         const TileCoordinates& where, Move move) {
+    const auto row = static_cast<int>(where.chunk.row);
+    const auto begin = static_cast<int>(where.chunk.begin);
+    const auto end = static_cast<int>(where.chunk.end);
+    const auto tokens = static_cast<int>(tensor.view.shape[1]);
+    const bool windowed = tensor.windowed;
+    int at[] = {where.column, windowed ? kWindow - (end - begin) : begin, where.head,
+                windowed ? row * tokens + end : row, windowed ? kWindow : 0};
+    for (int i = 0; i < where.panels; ++i, at[0] += kPanel) {
       move(tile.base + i * tile.panel_stride, at);
+    }
   }
-};
 
-#else
+  ptx::Mbarrier& full_;
+  int bytes_ = 0;
+};
 
 /// The same with cp.async. Each thread loads the very vectors that it stores, so it need not wait
 /// for the others in between.
-template <int kAvailable>
-struct TileLoader {
-  static constexpr int kThreads = kAvailable;
-  const Problem& p;
-  ptx::Mbarrier& full;
+template <int kCount>
+class CpAsyncLoader {
+ public:
+  static constexpr int kThreads = kCount;
+
+  QDELTA_DEVICE explicit CpAsyncLoader(ptx::Mbarrier& full) : full_(full) {}
 
   template <class T>
   QDELTA_DEVICE void load(Tile<T> tile, const TmaTensor<const void>& from,
@@ -114,15 +122,26 @@ struct TileLoader {
       ptx::cp_async(static_cast<uint4*>(to) + i, static_cast<const uint4*>(from) + i);
     }
   }
+  QDELTA_DEVICE void commit() const { full_.arrive_on_cp_async(); }
+
   template <class T>
-  QDELTA_DEVICE void store(Tile<T> tile, const TmaTensor<void>& to,
-                           const TileCoordinates& where) const {
+  QDELTA_DEVICE static void store(Tile<T> tile, const TmaTensor<void>& to,
+                                  const TileCoordinates& where) {
     copy_rows_out<kThreads>(tile, to.view, where);
   }
-  QDELTA_DEVICE void commit(int /*bytes*/) const { full.arrive_on_cp_async(); }
   QDELTA_DEVICE static void wait_for_stores() {}
+
+ private:
+  ptx::Mbarrier& full_;
 };
 
-#endif
+/// The target's loader. The first `kThreads` of a group of `kAvailable` threads run it.
+template <int kAvailable>
+using TileLoader = std::conditional_t<kTarget.tma, TmaLoader, CpAsyncLoader<kAvailable>>;
+
+template <int kAvailable>
+QDELTA_DEVICE bool runs_tile_loader() {
+  return threadIdx.x % kAvailable < TileLoader<kAvailable>::kThreads;
+}
 
 }  // namespace qdelta::detail::gpu

@@ -29,25 +29,25 @@ QDELTA_DEVICE void fence_operand(Registers (&all)[kCount]) {
 /// Opens a batch of products. Name the registers that were written for it.
 template <class... Registers>
 QDELTA_DEVICE void fence([[maybe_unused]] Registers&... registers) {
-#if QDELTA_HOPPER
-  (fence_operand(registers), ...);
-  ptx::wgmma_fence();
-#endif
+  if constexpr (kTarget.wgmma) {
+    (fence_operand(registers), ...);
+    ptx::wgmma_fence();
+  }
 }
 
 QDELTA_DEVICE void commit() {
-#if QDELTA_HOPPER
-  ptx::wgmma_commit();
-#endif
+  if constexpr (kTarget.wgmma) {
+    ptx::wgmma_commit();
+  }
 }
 
 /// Waits for all batches but the last `kPending`. Name the results that are about to be read.
 template <int kPending = 0, class... Registers>
 QDELTA_DEVICE void wait([[maybe_unused]] Registers&... registers) {
-#if QDELTA_HOPPER
-  ptx::wgmma_wait<kPending>();
-  (fence_operand(registers), ...);
-#endif
+  if constexpr (kTarget.wgmma) {
+    ptx::wgmma_wait<kPending>();
+    (fence_operand(registers), ...);
+  }
 }
 
 /// Which axis of b a product sums over.
@@ -57,40 +57,41 @@ enum class Over : bool { columns, rows };
 template <int kBlocks, Over kOver, class T>
 QDELTA_DEVICE void multiply(Block* c, const Fragment<T>& a, Tile<T> b, int row, int column,
                             bool add = true) {
-#if QDELTA_HOPPER
-  // In units of 16 bytes: the address, the step to the next panel, and that to the next 8 rows.
-  constexpr std::uint64_t kSwizzled = 1ULL << 62 | 64ULL << 32;
-  const Word offset = column / kPanel * b.panel_stride + row * kRowBytes + column % kPanel * 2;
-  const std::uint64_t descriptor = kSwizzled | (ptx::shared_address(b.base) / 16 % (1 << 14) +
-                                                (b.panel_stride / 16 << 16) + offset / 16);
-  if (add) {
-    ptx::wgmma<T, kBlocks, true, kOver == Over::rows>(c, a.words, descriptor);
+  if constexpr (kTarget.wgmma) {
+    // In units of 16 bytes: the address, the step to the next panel, and that to the next 8 rows.
+    constexpr std::uint64_t kSwizzled = 1ULL << 62 | 64ULL << 32;
+    const Word offset = column / kPanel * b.panel_stride + row * kRowBytes + column % kPanel * 2;
+    const std::uint64_t descriptor = kSwizzled | (ptx::shared_address(b.base) / 16 % (1 << 14) +
+                                                  (b.panel_stride / 16 << 16) + offset / 16);
+    if (add) {
+      ptx::wgmma<T, kBlocks, true, kOver == Over::rows>(c, a.words, descriptor);
+    } else {
+      ptx::wgmma<T, kBlocks, false, kOver == Over::rows>(c, a.words, descriptor);
+    }
   } else {
-    ptx::wgmma<T, kBlocks, false, kOver == Over::rows>(c, a.words, descriptor);
-  }
-#else
 #pragma unroll
-  for (int n = 0; n < kBlocks; ++n) {
-    if (!add) c[n] = {};
-    multiply_add(c[n], a,
-                 kOver == Over::rows ? b.load_transposed(row, column + 16 * n)
-                                     : b.load_right(row + 16 * n, column));
+    for (int n = 0; n < kBlocks; ++n) {
+      if (!add) c[n] = {};
+      multiply_add(c[n], a,
+                   kOver == Over::rows ? b.load_transposed(row, column + 16 * n)
+                                       : b.load_right(row + 16 * n, column));
+    }
   }
-#endif
 }
 
 /// c += a b, with 16 rows of b.
 template <class T>
 QDELTA_DEVICE void multiply(Block (&c)[4], const Fragment<T>& a, FragmentTile<T> b, int row) {
-#if QDELTA_HOPPER
-  // Not swizzled. In units of 16 bytes: the address, and the steps to the next 8 rows and columns.
-  constexpr std::uint64_t kMatrix = FragmentTile<T>::kMatrixBytes / 16;
-  const std::uint64_t address = ptx::shared_address(b.block(row, 0)) / 16 % (1 << 14);
-  ptx::wgmma<T, 4, true, true>(c, a.words, address | kMatrix << 16 | 2 * kMatrix << 32);
-#else
+  if constexpr (kTarget.wgmma) {
+    // Not swizzled. In units of 16 bytes: the address, and the steps to the next 8 rows and
+    // columns.
+    constexpr std::uint64_t kMatrix = FragmentTile<T>::kMatrixBytes / 16;
+    const std::uint64_t address = ptx::shared_address(b.block(row, 0)) / 16 % (1 << 14);
+    ptx::wgmma<T, 4, true, true>(c, a.words, address | kMatrix << 16 | 2 * kMatrix << 32);
+  } else {
 #pragma unroll
-  for (int n = 0; n < 4; ++n) multiply_add(c[n], a, b.load_transposed(row, 16 * n));
-#endif
+    for (int n = 0; n < 4; ++n) multiply_add(c[n], a, b.load_transposed(row, 16 * n));
+  }
 }
 
 }  // namespace warpgroup
