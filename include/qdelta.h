@@ -14,6 +14,7 @@
 
 #define QDELTA_API __attribute__((visibility("default")))
 #define QDELTA_MAX_RANK 5
+#define QDELTA_WORKSPACE_ALIGNMENT 256
 
 #ifdef __cplusplus
 extern "C" {
@@ -79,20 +80,23 @@ typedef struct qdelta_tensor {
 
 typedef struct qdelta_inputs {
   size_t struct_size;
-  qdelta_tensor q;          /* [B, T, Hq, K]; Hq divides Hv, or is a multiple of it */
-  qdelta_tensor k;          /* [B, T, Hk, K]; Hk divides Hv */
-  qdelta_tensor v;          /* [B, T, Hv, V] */
-  qdelta_tensor log_decay;  /* g: [B, T, Hv], or [B, T, Hv, K] per key. -INFINITY is allowed */
-  qdelta_tensor beta;       /* [B, T, Hv] or [B, T, 1] */
-  qdelta_tensor lambda;     /* [B, T, Hv] or [B, T, 1] */
-  qdelta_tensor x;          /* [B, T, Hk or Hv, K]: replaces the rule's x */
-  qdelta_tensor cu_seqlens; /* [N + 1], integers: the bounds of packed sequences, with B = 1 */
+  qdelta_tensor q;         /* [B, T, Hq, K]; Hq divides Hv, or is a multiple of it */
+  qdelta_tensor k;         /* [B, T, Hk, K]; Hk divides Hv */
+  qdelta_tensor v;         /* [B, T, Hv, V] */
+  qdelta_tensor log_decay; /* g: [B, T, Hv], or [B, T, Hv, K] per key. -INFINITY is allowed */
+  qdelta_tensor beta;      /* [B, T, Hv] or [B, T, 1] */
+  qdelta_tensor lambda;    /* [B, T, Hv] or [B, T, 1] */
+  qdelta_tensor x;         /* [B, T, Hk or Hv, K]: replaces the rule's x */
+
+  /* [N + 1], integers: the bounds of packed sequences, with B = 1. Tokens after the last bound are
+   * padding: they are not read, and their outputs and gradients are zero. */
+  qdelta_tensor cu_seqlens;
 
   /* Gates as a layer's projections give them. Each stands in for the field that it yields. */
   struct {
     qdelta_tensor decay;        /* exp(g) itself */
     qdelta_tensor a;            /* g = -exp(a_log) softplus(a + dt_bias), shaped like log_decay */
-    qdelta_tensor a_log;        /* [Hv], needed with a */
+    qdelta_tensor a_log;        /* [Hv], needed with a unless lower_bound is set */
     qdelta_tensor dt_bias;      /* [Hv] or [Hv, K], optional */
     qdelta_tensor beta_logit;   /* beta = beta_max sigmoid(beta_logit) */
     qdelta_tensor lambda_logit; /* lambda = sigmoid(lambda_logit) */
@@ -104,6 +108,10 @@ typedef struct qdelta_inputs {
   int32_t rule;      /* enum qdelta_rule */
   int32_t l2norm;    /* divide q and k by sqrt(sum of squares + 1e-6) first */
   int32_t head_map;  /* enum qdelta_head_map */
+
+  /* If negative, raw.a gives KDA's bounded gate: g = lower_bound sigmoid(exp(a_log) (a + dt_bias))
+   */
+  double lower_bound;
 } qdelta_inputs;
 
 typedef struct qdelta_states {
@@ -121,7 +129,27 @@ typedef struct qdelta_states {
   int64_t snapshot_every; /* 0 means 1 */
   int32_t layout;         /* enum qdelta_state_layout */
   int32_t reserved;       /* 0 */
+
+  /* [N], integers. Sequence n starts from this entry of `initial`, a pool of any size, or from zero
+   * if it is negative. Sequences may share an entry, unless one of them writes it. */
+  qdelta_tensor initial_slots;
+
+  /* [N, M], integers, with `slots` and in place of `snapshots`. Snapshot m of sequence n goes to
+   * this entry of `final`, or nowhere if it is negative. */
+  qdelta_tensor snapshot_slots;
+
+  /* [N], integers. The final state of sequence n is that after its first commit[n] tokens, and is
+   * not written at all for 0. Outputs and snapshots still cover every token. */
+  qdelta_tensor commit;
+
+  int64_t padding_slot; /* a slot that counts as negative. 0 means none, unless the next is set */
+  int64_t has_padding_slot; /* take even a padding slot of 0 as it is, as for vLLM */
 } qdelta_states;
+
+/* A thread pool of the caller's. It calls body(argument, i) once for each i below `count`, on any
+ * threads and in any order, and returns when all have. No body waits for another. */
+typedef void (*qdelta_parallel_for)(void* pool, int32_t count,
+                                    void (*body)(void* argument, int32_t i), void* argument);
 
 /* How to compute. No option changes the result by more than rounding. */
 typedef struct qdelta_options {
@@ -129,7 +157,36 @@ typedef struct qdelta_options {
   int64_t chunk;     /* tokens per chunk */
   int32_t method;    /* enum qdelta_method */
   int32_t precision; /* enum qdelta_precision */
+
+  /* Scratch memory on the executor's device, in place of its own, so that the call allocates
+   * nothing. It has the size that qdelta_explain gives, and QDELTA_WORKSPACE_ALIGNMENT. */
+  void* workspace;
+  int64_t workspace_bytes;
+
+  /* The caller's threads, in place of a CPU executor's own. With `parallel_for`, the call runs on
+   * that pool of `thread_count` threads. Without it, the call does the share of thread
+   * `thread_index` of `thread_count`, and is complete when each of them has made it. Those calls
+   * have the same arguments and the same workspace, and may share one executor. */
+  qdelta_parallel_for parallel_for;
+  void* pool; /* passed to parallel_for */
+  int32_t thread_count;
+  int32_t thread_index;
+
+  /* If set, a sequence's results are the same bits whatever else is in the batch, and wherever a
+   * prompt is cut at a multiple of the chunk. */
+  int64_t batch_invariant;
 } qdelta_options;
+
+/* An executor's choice for one call. The texts are never NULL, and last as long as the library. */
+typedef struct qdelta_kernel_choice {
+  size_t struct_size;
+  const char* kernel;      /* a short name, such as "chunked" */
+  const char* reason;      /* why this kernel was chosen */
+  const char* obstacle;    /* what keeps the call off a faster kernel, or "" */
+  int64_t workspace_bytes; /* the scratch memory that the call needs, for all its threads */
+  int32_t method;          /* enum qdelta_method; AUTO if it differs between the sequences */
+  int32_t reserved;
+} qdelta_kernel_choice;
 
 /* The gradients of a loss, each shaped like the tensor of the same name. */
 typedef struct qdelta_gradients {
@@ -164,11 +221,23 @@ QDELTA_API qdelta_status qdelta_forward(qdelta_executor* executor, const qdelta_
                                         const qdelta_options* options);
 
 /* Needs nothing saved from the forward call: only its inputs, and its initial state and layout.
- * It takes no raw gates, slots, snapshots or final state. `states` and `options` may be NULL. */
+ * Of `states` it takes nothing else, and it takes no raw gates. `states` and `options` may be NULL.
+ */
 QDELTA_API qdelta_status qdelta_backward(qdelta_executor* executor, const qdelta_inputs* inputs,
                                          const qdelta_states* states,
                                          const qdelta_gradients* gradients,
                                          const qdelta_options* options);
+
+/* What qdelta_forward would do with these arguments. Only `choice` is written. */
+QDELTA_API qdelta_status qdelta_explain(qdelta_executor* executor, const qdelta_inputs* inputs,
+                                        const qdelta_states* states, const qdelta_tensor* out,
+                                        const qdelta_options* options,
+                                        qdelta_kernel_choice* choice);
+
+/* What qdelta_backward would do with these arguments. */
+QDELTA_API qdelta_status qdelta_explain_backward(
+    qdelta_executor* executor, const qdelta_inputs* inputs, const qdelta_states* states,
+    const qdelta_gradients* gradients, const qdelta_options* options, qdelta_kernel_choice* choice);
 
 /* The cause of the last failure on this thread, or "". Valid until the thread's next failure. */
 QDELTA_API const char* qdelta_last_error(void);
@@ -179,7 +248,7 @@ QDELTA_API const char* qdelta_status_name(int32_t status);
 /* Such as "avx2", "cuda" or "reference". Valid as long as the executor is. */
 QDELTA_API const char* qdelta_instruction_set(const qdelta_executor* executor);
 
-/* How many threads a call may use on the host. */
+/* How many threads of its own a call may use on the host: 1 in a build without OpenMP. */
 QDELTA_API int32_t qdelta_threads(const qdelta_executor* executor);
 
 /* Such as "0.1.0". */

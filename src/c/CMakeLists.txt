@@ -29,6 +29,9 @@ add_dependencies(qdelta_c_static ${backends})
 
 # What a C compiler does not link by itself, as flags that need no CMake package.
 set(runtime_flags "")
+if(NOT QDELTA_OPENMP)
+  set(OpenMP_CXX_LIB_NAMES "")  # which the cache may hold from an earlier configuration
+endif()
 foreach(name IN LISTS OpenMP_CXX_LIB_NAMES)
   cmake_path(GET OpenMP_${name}_LIBRARY PARENT_PATH folder)
   if(folder AND NOT folder IN_LIST CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES)

@@ -4,8 +4,9 @@
 #include <stdexcept>
 
 #include "qdelta.h"
-#include "qdelta/core/gradients.hpp"
-#include "qdelta/core/state.hpp"
+#include "qdelta/core/explain.hpp"
+#include "qdelta/core/workspace.hpp"
+#include "qdelta/cpu/parallel_for.hpp"
 
 namespace qdelta::c {
 
@@ -15,15 +16,33 @@ class Unsupported : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// The memory and the threads that the caller lends to one call.
+struct HostResources {
+  Workspace workspace{};
+  ParallelFor parallel_for{};
+  int thread_count = 0;
+  int thread_index = 0;
+};
+
+/// What forward and backward calls have in common.
+struct Call {
+  Inputs inputs{};
+  States states{};
+  Options options{};
+  HostResources host{};
+};
+
 struct BothGradients {
   OutputGradients given;
   InputGradients wanted;
 };
 
+Call to_call(const qdelta_inputs* inputs, const qdelta_states* states,
+             const qdelta_options* options, Device device);
 MutableView to_output(const qdelta_tensor* out, Device device);
-Inputs to_inputs(const qdelta_inputs* inputs, Device device);
-States to_states(const qdelta_states* states, Device device);
-Options to_options(const qdelta_options* options);
 BothGradients to_gradients(const qdelta_gradients* gradients, Device device);
+
+/// Fills the fields that the caller's struct and ours both have.
+void write_choice(const KernelChoice& choice, qdelta_kernel_choice* to);
 
 }  // namespace qdelta::c

@@ -21,6 +21,7 @@ struct qdelta_executor {
 #else
   std::variant<qd::runtime::Cpu, qd::runtime::Reference> where;
 #endif
+  int threads = 0;  ///< as the caller asked for them
 };
 
 namespace {
@@ -54,26 +55,77 @@ qdelta_status guarded(const Work& work) noexcept {
 }
 
 template <class Make>
-qdelta_status create(qdelta_executor** executor, const Make& make) {
+qdelta_status create(qdelta_executor** executor, const Make& make, int threads = 0) {
   return guarded([&] {
     if (executor == nullptr) throw qd::Error("executor", "where to put the executor", "NULL");
     *executor = nullptr;
-    *executor = new qdelta_executor{make()};
+    *executor = new qdelta_executor{make(), threads};
   });
 }
 
-template <class Call>
-qdelta_status call_on(qdelta_executor* executor, const Call& call) {
+/// Runs an action when its scope ends.
+template <class Action>
+struct Finally {
+  Action action;
+  ~Finally() { action(); }
+};
+template <class Action>
+Finally(Action) -> Finally<Action>;
+
+/// Calls `work(executor)`, with the caller's workspace in place for that long.
+template <class Where, class Work>
+void with_workspace(Where& where, const qd::Workspace& workspace, const Work& work) {
+  // The reference needs none, so any will do.
+  if constexpr (requires { where.set_workspace(workspace); }) {
+    if (workspace.data != nullptr || workspace.bytes != 0) {
+      where.set_workspace(workspace);
+      const Finally restore{[&] { where.set_workspace({}); }};
+      return work(where);
+    }
+  }
+  work(where);
+}
+
+/// The same with the caller's threads too.
+template <class Where, class Work>
+void with_resources(Where& where, int own_threads, const qd::c::HostResources& host,
+                    const Work& work) {
+  if (host.thread_count == 0) return with_workspace(where, host.workspace, work);
+  if constexpr (std::is_same_v<Where, qd::runtime::Cpu>) {
+    if (!host.parallel_for) {
+      // This leaves the executor as it is, so the threads may share one.
+      return work(where.as_thread(host.thread_index, host.thread_count, host.workspace));
+    }
+    where.set_parallel_for(host.parallel_for, host.thread_count);
+    const Finally restore{[&] { where.set_parallel_for({}, own_threads); }};
+    with_workspace(where, host.workspace, work);
+  } else {
+    throw qd::Error("thread_count", "0, because the executor is not from qdelta_create_cpu",
+                    std::to_string(host.thread_count));
+  }
+}
+
+/// Calls `work(executor, call, device)` on the library's forms of these arguments.
+template <class Work>
+qdelta_status call_on(qdelta_executor* executor, const qdelta_inputs* inputs,
+                      const qdelta_states* states, const qdelta_options* options,
+                      const Work& work) {
   return guarded([&] {
     if (executor == nullptr) throw qd::Error("executor", "one from qdelta_create_cpu", "NULL");
-    std::visit(call, executor->where);
+    const auto on = [&]<class Where>(Where& where) {
+      const qd::c::Call call = qd::c::to_call(inputs, states, options, Where::device);
+      with_resources(where, executor->threads, call.host,
+                     [&](auto&& lent) { work(lent, call, Where::device); });
+    };
+    std::visit(on, executor->where);
   });
 }
 
 }  // namespace
 
 qdelta_status qdelta_create_cpu(int32_t threads, qdelta_executor** executor) {
-  return create(executor, [&] { return qd::runtime::cpu({.threads = threads}); });
+  return create(
+      executor, [&] { return qd::runtime::cpu({.threads = threads}); }, threads);
 }
 
 qdelta_status qdelta_create_reference(qdelta_executor** executor) {
@@ -96,22 +148,42 @@ void qdelta_destroy(qdelta_executor* executor) { delete executor; }
 qdelta_status qdelta_forward(qdelta_executor* executor, const qdelta_inputs* inputs,
                              const qdelta_states* states, const qdelta_tensor* out,
                              const qdelta_options* options) {
-  return call_on(executor, [&]<class Where>(Where& where) {
-    qd::forward(where, qd::c::to_inputs(inputs, Where::device),
-                qd::c::to_states(states, Where::device), qd::c::to_output(out, Where::device),
-                qd::c::to_options(options));
-  });
+  const auto work = [&](auto& where, const qd::c::Call& call, qd::Device device) {
+    qd::forward(where, call.inputs, call.states, qd::c::to_output(out, device), call.options);
+  };
+  return call_on(executor, inputs, states, options, work);
 }
 
 qdelta_status qdelta_backward(qdelta_executor* executor, const qdelta_inputs* inputs,
                               const qdelta_states* states, const qdelta_gradients* gradients,
                               const qdelta_options* options) {
-  return call_on(executor, [&]<class Where>(Where& where) {
-    const auto [given, wanted] = qd::c::to_gradients(gradients, Where::device);
-    qd::backward(where, qd::c::to_inputs(inputs, Where::device),
-                 qd::c::to_states(states, Where::device), given, wanted,
-                 qd::c::to_options(options));
-  });
+  const auto work = [&](auto& where, const qd::c::Call& call, qd::Device device) {
+    const auto [given, wanted] = qd::c::to_gradients(gradients, device);
+    qd::backward(where, call.inputs, call.states, given, wanted, call.options);
+  };
+  return call_on(executor, inputs, states, options, work);
+}
+
+qdelta_status qdelta_explain(qdelta_executor* executor, const qdelta_inputs* inputs,
+                             const qdelta_states* states, const qdelta_tensor* out,
+                             const qdelta_options* options, qdelta_kernel_choice* choice) {
+  const auto work = [&](auto& where, const qd::c::Call& call, qd::Device device) {
+    const qd::MutableView output = qd::c::to_output(out, device);
+    qd::c::write_choice(qd::explain(where, call.inputs, call.states, output, call.options), choice);
+  };
+  return call_on(executor, inputs, states, options, work);
+}
+
+qdelta_status qdelta_explain_backward(qdelta_executor* executor, const qdelta_inputs* inputs,
+                                      const qdelta_states* states,
+                                      const qdelta_gradients* gradients,
+                                      const qdelta_options* options, qdelta_kernel_choice* choice) {
+  const auto work = [&](auto& where, const qd::c::Call& call, qd::Device device) {
+    const auto [given, wanted] = qd::c::to_gradients(gradients, device);
+    qd::c::write_choice(
+        qd::explain_backward(where, call.inputs, call.states, given, wanted, call.options), choice);
+  };
+  return call_on(executor, inputs, states, options, work);
 }
 
 const char* qdelta_last_error() { return last_error; }

@@ -1,4 +1,5 @@
 // The C library gives what the C++ calls give, bit for bit, and a status for every fault.
+#include <cstring>
 #include <thread>
 
 #include "c/describe.hpp"
@@ -32,7 +33,7 @@ Case random_case(Random& random) {
 Options random_options(Random& random) {
   return {random.pick({Method::automatic, Method::recurrent, Method::chunked}),
           random.pick<Index>({0, 5}),
-          random.pick({Precision::automatic, Precision::f32, Precision::f64})};
+          random.pick({Precision::automatic, Precision::f32, Precision::f64}), random.chance()};
 }
 
 /// A call whose arguments a test can change before it is made.
@@ -108,6 +109,34 @@ TEST_CASE("raw gates, a pool and snapshots are passed on") {
   }
 }
 
+TEST_CASE("an engine's arguments and the bounded gate are passed on") {
+  Random random(seed());
+  const Case c = generate({.lengths = {6, 1, 4}, .seed = seed()});
+  const std::vector<int> slots{4, 0, 1}, initial{2, 2, -1}, snapshots{3, 2, 0}, commit{5, 1, 2};
+  Inputs in{.q = c.q, .k = c.k, .v = c.v, .beta = c.beta, .cu_seqlens = c.cu_seqlens};
+  in.raw = {.a = c.log_decay, .lower_bound = -5};
+  const auto states_of = [&](Results& written) {
+    return States{.initial = written.final_state,
+                  .final = written.final_state,
+                  .slots = view(slots),
+                  .snapshot_every = 4,
+                  .initial_slots = view(initial),
+                  .snapshot_slots = view(snapshots, {3, 1}),
+                  .commit = view(commit),
+                  .padding_slot = 0};
+  };
+  Results ours{Tensor(c.v.shape()), random.normal({5, 2, 16, 24})};
+  Results theirs = ours;
+  forward(runtime::cpu(), in, states_of(theirs), theirs.out);
+
+  const qdelta_inputs inputs = describe(in);
+  const qdelta_states states = describe(states_of(ours));
+  const qdelta_tensor out = describe(ours.out);
+  REQUIRE(qdelta_forward(c_cpu().get(), &inputs, &states, &out, nullptr) == QDELTA_OK);
+  CHECK(relative_error(ours.out, theirs.out) == 0);
+  CHECK(relative_error(ours.final_state, theirs.final_state) == 0);
+}
+
 TEST_CASE("zeros mean the defaults") {
   Call call;
   Case c = call.c;
@@ -151,6 +180,15 @@ TEST_CASE("a bad argument gives a status and a message, and nothing is written")
       {"method", [](Call& c) { c.options.method = 3; }},
       {"precision", [](Call& c) { c.options.precision = -7; }},
       {"chunk", [](Call& c) { c.options.chunk = -1; }},
+      {"raw.lower_bound", [](Call& c) { c.inputs.lower_bound = -5; }},
+      {"padding_slot", [](Call& c) { c.states.has_padding_slot = 1; }},
+      {"commit", [](Call& c) { c.states.commit = c.inputs.beta; }},
+      {"workspace", [](Call& c) { c.options.workspace_bytes = 1 << 30; }},
+      {"workspace", [](Call& c) { c.options.thread_count = 2; }},
+      {"workspace_bytes", [](Call& c) { c.options.workspace_bytes = -1; }},
+      {"thread_count", [](Call& c) { c.options.thread_count = -1; }},
+      {"thread_count", [](Call& c) { c.options.parallel_for = [](auto...) {}; }},
+      {"thread_index", [](Call& c) { c.options.thread_index = 1; }},
       {"out", [](Call& c) { c.out = c.inputs.v; }},
       {"executor", [](Call& c) { c.cpu.reset(); }}};
   for (const auto& fault : faults) {
@@ -197,12 +235,22 @@ TEST_CASE("null pointers are refused where they are not optional") {
   qdelta_destroy(nullptr);
 }
 
+/// The first bytes of a struct, followed by whatever else a program has in its memory.
+template <class Struct>
+void cut_to(Struct& whole, std::size_t size) {
+  whole.struct_size = size;
+  std::memset(reinterpret_cast<char*>(&whole) + size, 0xab, sizeof whole - size);
+}
+
 TEST_CASE("the structs of version 0.1 are taken, however they grow") {
   Call call;
-  call.inputs.struct_size = 1496;
-  call.states.struct_size = 440;
-  call.options.struct_size = 24;
+  cut_to(call.inputs, 1496);
+  cut_to(call.states, 440);
+  cut_to(call.options, 24);
   CHECK(call.forward() == QDELTA_OK);
+  const Results want = evaluate(runtime::cpu(), call.c);
+  CHECK(relative_error(call.results.out, want.out) == 0);
+  CHECK(relative_error(call.results.final_state, want.final_state) == 0);
   qdelta_gradients gradients{};
   gradients.struct_size = 1048;
   CHECK(qdelta_backward(call.cpu.get(), &call.inputs, nullptr, &gradients, nullptr) == QDELTA_OK);

@@ -38,17 +38,32 @@ inline qdelta_inputs describe(const Inputs& in) {
           in.scale.has_value(),
           static_cast<int>(in.rule),
           in.l2norm,
-          static_cast<int>(in.head_map)};
+          static_cast<int>(in.head_map),
+          raw.lower_bound.value_or(0)};
 }
 
 inline qdelta_states describe(const States& s) {
-  return {sizeof(qdelta_states), describe(s.initial), describe(s.final),          describe(s.slots),
-          describe(s.snapshots), s.snapshot_every,    static_cast<int>(s.layout), 0};
+  return {sizeof(qdelta_states),      describe(s.initial),
+          describe(s.final),          describe(s.slots),
+          describe(s.snapshots),      s.snapshot_every,
+          static_cast<int>(s.layout), 0,
+          describe(s.initial_slots),  describe(s.snapshot_slots),
+          describe(s.commit),         s.padding_slot.value_or(0),
+          s.padding_slot.has_value()};
 }
 
 inline qdelta_options describe(const Options& options) {
-  return {sizeof(qdelta_options), options.chunk, static_cast<int>(options.method),
-          static_cast<int>(options.precision)};
+  return {sizeof(qdelta_options),
+          options.chunk,
+          static_cast<int>(options.method),
+          static_cast<int>(options.precision),
+          nullptr,
+          0,
+          nullptr,
+          nullptr,
+          0,
+          0,
+          options.batch_invariant};
 }
 
 inline qdelta_gradients describe(const OutputGradients& given, const InputGradients& d) {

@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <new>
 #include <vector>
 
 #include "c/describe.hpp"
@@ -49,6 +50,21 @@ class Draw {
 
   qdelta_tensor maybe(const std::vector<Index>& shape) {
     return coin() ? spoiled(tensor(shape)) : qdelta_tensor{};
+  }
+
+  /// Entries from −1 up: slots, or counts of tokens.
+  qdelta_tensor maybe_indices(const std::vector<Index>& shape, Index highest) {
+    if (!coin()) return {};
+    const qdelta_tensor t = tensor(shape, true);
+    if (t.dtype < QDELTA_I32 || t.rank < 1 || t.rank > 2) return t;
+    const auto type = t.dtype == QDELTA_I32 ? qdelta::DType::i32 : qdelta::DType::i64;
+    for (Index n = 0; n < t.shape[0]; ++n) {
+      for (Index m = 0; m < (t.rank == 2 ? t.shape[1] : 1); ++m) {
+        qdelta::detail::store(t.data, type, n * t.strides[0] + m * t.strides[1],
+                              rarely() ? wild() : highest - upto(highest + 1));
+      }
+    }
+    return t;
   }
 
   qdelta_tensor indices(const std::vector<Index>& values) {
@@ -100,8 +116,11 @@ qdelta_inputs draw_inputs(Draw& draw, const qdelta::Shape& s) {
   in.v = draw.spoiled(draw.tensor({s.batch, s.tokens, s.value_heads, s.value_dim}));
   qdelta_tensor* decays[] = {&in.log_decay, &in.raw.decay, &in.raw.a};
   *decays[draw.upto(2)] = draw.maybe(draw.coin() ? per_key : gate);
-  if (in.raw.a.rank != 0) in.raw.a_log = draw.tensor({s.value_heads});
-  if (in.raw.a.rank != 0) in.raw.dt_bias = draw.maybe({s.value_heads});
+  if (in.raw.a.rank != 0) {
+    in.raw.a_log = draw.maybe({s.value_heads});
+    in.raw.dt_bias = draw.maybe({s.value_heads});
+    in.lower_bound = draw.coin() ? -5 : draw.number();
+  }
   (draw.coin() ? in.raw.beta_logit : in.beta) = draw.maybe(gate);
   (draw.coin() ? in.raw.lambda_logit : in.lambda) = draw.maybe(gate);
   in.x = draw.maybe(per_key);
@@ -110,7 +129,7 @@ qdelta_inputs draw_inputs(Draw& draw, const qdelta::Shape& s) {
     while (std::ssize(bounds) < s.sequences) {
       bounds.push_back(bounds.back() + draw.upto(s.tokens - bounds.back()));
     }
-    bounds.push_back(s.tokens);
+    bounds.push_back(s.tokens - draw.upto(s.tokens - bounds.back()));
     in.cu_seqlens = draw.indices(bounds);
   }
   in.raw.beta_max = draw.number();
@@ -121,18 +140,47 @@ qdelta_inputs draw_inputs(Draw& draw, const qdelta::Shape& s) {
   return in;
 }
 
+/// As the threads of a host, one after another, in a workspace of just the size that was asked for.
+qdelta_status forward_in_shares(Draw& draw, qdelta_executor* executor, const qdelta_inputs& in,
+                                const qdelta_states& states, const qdelta_tensor& out,
+                                qdelta_options options) {
+  options.thread_count = static_cast<int>(1 + draw.upto(3));
+  qdelta_kernel_choice choice{};
+  choice.struct_size = sizeof choice;
+  qdelta_status status = qdelta_explain(executor, &in, &states, &out, &options, &choice);
+  if (status != QDELTA_OK) return status;
+  constexpr std::align_val_t kAlignment{QDELTA_WORKSPACE_ALIGNMENT};
+  options.workspace_bytes = choice.workspace_bytes;
+  options.workspace = ::operator new(choice.workspace_bytes, kAlignment);
+  for (; status == QDELTA_OK && options.thread_index < options.thread_count;
+       ++options.thread_index) {
+    status = qdelta_forward(executor, &in, &states, &out, &options);
+  }
+  ::operator delete(options.workspace, kAlignment);
+  return status;
+}
+
 qdelta_status call_forward(Draw& draw, qdelta_executor* executor, const qdelta_inputs& in,
                            qdelta_states states, std::vector<Index> state, const qdelta_tensor& out,
                            const qdelta_options& options) {
-  states.final = draw.coin() ? states.initial : draw.maybe(state);
-  if (draw.coin()) {
-    std::vector<Index> slots(state[0]);
-    for (Index& slot : slots) slot = draw.upto(3) - 1;
-    states.slots = draw.indices(slots);
+  constexpr Index kPool = 9;
+  const Index sequences = state[0];
+  std::vector<Index> pool = state;
+  states.slots = draw.maybe_indices({sequences}, kPool - 1);
+  if (states.slots.rank != 0) {
+    pool[0] = kPool;
+    states.initial = draw.maybe(pool);
+    states.initial_slots = draw.maybe_indices({sequences}, kPool - 1);
+    states.snapshot_slots = draw.maybe_indices({sequences, 5 - draw.upto(5)}, kPool - 1);
+    states.has_padding_slot = draw.coin();
+    states.padding_slot = draw.rarely() ? draw.wild() : 0;
   }
-  states.snapshot_every = draw.rarely() ? draw.wild() : 8 + draw.upto(9);
+  states.final = draw.coin() ? states.initial : draw.maybe(pool);
+  states.commit = draw.maybe_indices({sequences}, draw.upto(40));
+  states.snapshot_every = draw.rarely() ? draw.wild() : 1 + draw.upto(16);
   state.insert(state.begin() + 1, draw.upto(5));
   states.snapshots = draw.maybe(state);
+  if (draw.coin()) return forward_in_shares(draw, executor, in, states, out, options);
   return qdelta_forward(executor, &in, &states, &out, &options);
 }
 
@@ -156,8 +204,11 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* bytes, std::size_t siz
   Draw draw(bytes, size);
   const bool backward = draw.coin();
   const qdelta::Shape s = draw_shape(draw);
-  const qdelta_options options{sizeof options, draw.rarely() ? draw.wild() : draw.upto(40),
-                               draw.choice(3), draw.choice(3)};
+  qdelta_options options{};
+  options.struct_size = sizeof options;
+  options.chunk = draw.rarely() ? draw.wild() : draw.upto(40);
+  options.method = draw.choice(3);
+  options.precision = draw.choice(3);
   const qdelta_inputs in = draw_inputs(draw, s);
   qdelta_states states{};
   states.struct_size = sizeof states;
