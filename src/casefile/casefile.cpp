@@ -29,8 +29,16 @@ std::string names_in(const Archive& archive) {
   return count > kMost ? list + " and " + std::to_string(count - kMost) + " more" : list;
 }
 
+bool holds_indices(const std::string& name) {
+  bool indices = false;
+  detail::tensor_table([&](const detail::Argument& argument, auto...) {
+    if (argument.file != nullptr && name == argument.file) indices = argument.is(detail::kIndices);
+  });
+  return indices;
+}
+
 Tensor take_tensor(Archive& archive, const std::string& name) {
-  const bool integers = name == "cu_seqlens";
+  const bool integers = holds_indices(name);
   const char* types = integers ? "I32 or I64" : "F64, F32, F16 or BF16";
   if (const auto found = archive.opaque.find(name); found != archive.opaque.end()) {
     const Opaque& opaque = found->second;
@@ -93,7 +101,7 @@ void validate(const CaseFile& file) {
   try {
     detail::validate_inputs(c.inputs(), c.states());
   } catch (const Error& error) {
-    throw FileError(in_file_names(error.what()) + likely_cause(c));
+    throw FileError(in_file_names(error) + likely_cause(c));
   }
   require_room(c.shape());
   if (file.has_incoming()) {
@@ -113,7 +121,7 @@ CaseFile to_case(Archive archive, const Metadata& overrides) {
     settle_rule(file);
     validate(file);
   } catch (const Error& error) {
-    throw FileError(in_file_names(error.what()));
+    throw FileError(in_file_names(error));
   }
   add_doubts(file);
   return file;
@@ -136,16 +144,8 @@ void save(const std::filesystem::path& path, CaseFile file) {
   write_archive(path, to_archive(std::move(file)));
 }
 
-std::string in_file_names(std::string message) {
-  constexpr std::pair<std::string_view, std::string_view> kNames[] = {
-      {"log_decay:", "g:"},
-      {"grad_log_decay:", "grad_g:"},
-      {"grad_out:", "grad_o:"},
-      {"out:", "o:"}};
-  for (const auto& [ours, theirs] : kNames) {
-    if (message.starts_with(ours)) return message.replace(0, ours.size(), theirs);
-  }
-  return message;
+std::string in_file_names(const Error& error) {
+  return detail::message_in(&detail::Argument::file, error);
 }
 
 }  // namespace qdelta::casefile

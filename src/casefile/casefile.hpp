@@ -30,7 +30,7 @@ Archive to_archive(CaseFile file);
 CaseFile load(const std::filesystem::path& path, const Metadata& overrides = {});
 void save(const std::filesystem::path& path, CaseFile file);
 
-/// A message of the library with the names that a file uses: g for log_decay, and so on.
-std::string in_file_names(std::string message);
+/// The message of an error, with the names that a file uses: g for log_decay, and so on.
+std::string in_file_names(const Error& error);
 
 }  // namespace qdelta::casefile

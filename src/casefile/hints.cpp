@@ -72,6 +72,13 @@ void add_doubts(CaseFile& file) {
         "g is all in (0, 1], so the state grows at every token. It seems to be the linear decay "
         "alpha, and a case has the log decay: save log(alpha) as g");
   }
+  if (const View bounds = file.problem.cu_seqlens) {
+    const auto last = bounds.get<Index>(bounds.shape[0] - 1);
+    if (const Index tokens = file.problem.shape().tokens; last < tokens) {
+      file.notes.push_back("cu_seqlens ends at " + std::to_string(last) + ", before T = " +
+                           std::to_string(tokens) + ". The rest is padding, with zero results");
+    }
+  }
   if (has_suspicious_heads(file)) {
     const Shape s = file.problem.shape();
     file.notes.push_back("read as " + std::to_string(s.tokens) + " tokens of " +

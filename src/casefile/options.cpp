@@ -13,16 +13,13 @@ struct Word {
   Value value;
 };
 
-// The standard spelling of each value comes first.
-constexpr Word<Rule> kRules[] = {
-    {"linear", Rule::linear},  {"deltanet", Rule::deltanet}, {"gdn", Rule::gdn},
-    {"qdelta", Rule::qdelta},  {"auto", Rule::automatic},    {"linearattention", Rule::linear},
-    {"delta", Rule::deltanet}, {"gateddelta", Rule::gdn},    {"gateddeltanet", Rule::gdn}};
+// Other libraries' names for the rules.
+constexpr Word<Rule> kOtherRules[] = {{"linearattention", Rule::linear},
+                                      {"delta", Rule::deltanet},
+                                      {"gateddelta", Rule::gdn},
+                                      {"gateddeltanet", Rule::gdn}};
 constexpr Word<bool> kTruths[] = {{"true", true}, {"false", false}, {"1", true},  {"0", false},
                                   {"yes", true},  {"no", false},    {"on", true}, {"off", false}};
-constexpr Word<HeadMap> kHeadMaps[] = {{"interleaved", HeadMap::interleaved},
-                                       {"tiled", HeadMap::tiled}};
-constexpr Word<StateLayout> kLayouts[] = {{"kv", StateLayout::kv}, {"vk", StateLayout::vk}};
 constexpr Word<bool> kVariants[] = {{"transposedgram", true}};
 
 /// In lower case, without spaces, hyphens and underscores.
@@ -45,16 +42,20 @@ std::optional<std::string> take_text(Metadata& metadata, const std::string& key)
 }
 
 template <class Value, std::size_t kCount>
-void take_word(Metadata& metadata, const char* key, const Word<Value> (&words)[kCount],
-               const char* expected, Value& value) {
-  const std::optional<std::string> text = take_text(metadata, key);
-  if (!text) return;
+bool find_word(std::string_view text, const Word<Value> (&words)[kCount], Value& value) {
   for (const Word<Value>& word : words) {
-    if (folded(*text) != word.text) continue;
+    if (folded(text) != word.text) continue;
     value = word.value;
-    return;
+    return true;
   }
-  throw Error(key, expected, excerpt(*text));
+  return false;
+}
+
+template <std::size_t kCount>
+void take_truth(Metadata& metadata, const char* key, const Word<bool> (&words)[kCount],
+                const char* expected, bool& value) {
+  const std::optional<std::string> text = take_text(metadata, key);
+  if (text && !find_word(*text, words, value)) throw Error(key, expected, excerpt(*text));
 }
 
 std::optional<double> take_number(Metadata& metadata, const char* key) {
@@ -70,22 +71,71 @@ std::optional<double> take_number(Metadata& metadata, const char* key) {
   return value;
 }
 
-template <class Value, std::size_t kCount>
-const char* spelling(const Word<Value> (&words)[kCount], Value value) {
-  const Word<Value>* word = words;
-  while (word->value != value) ++word;
-  return word->text;
-}
-
 /// The shortest text that reads back as the same number.
 std::string spelling(double value) {
   char text[32];
   return {text, std::to_chars(text, text + sizeof text, value).ptr};
 }
 
+void take_option(Metadata& metadata, const char* key, std::optional<double>& value) {
+  value = take_number(metadata, key);
+}
+
+void take_option(Metadata& metadata, const char* key, bool& value) {
+  take_truth(metadata, key, kTruths, "true or false", value);
+}
+
+template <class Enum>
+void take_option(Metadata& metadata, const char* key, Enum& value) {
+  const std::optional<std::string> text = take_text(metadata, key);
+  if (!text) return;
+  if constexpr (std::is_same_v<Enum, Rule>) {
+    if (find_word(*text, kOtherRules, value)) return;
+  }
+  const auto& words = detail::kWords<Enum>;
+  const auto found = std::find(words.begin(), words.end(), folded(*text));
+  if (found != words.end()) {
+    value = static_cast<Enum>(found - words.begin());
+    return;
+  }
+  std::string expected;
+  for (const std::string_view word : words) {
+    if (word == "auto") continue;
+    expected.append(expected.empty() ? "" : word == words.back() ? " or " : ", ").append(word);
+  }
+  throw Error(key, expected, excerpt(*text));
+}
+
+void put_option(Metadata& metadata, const char* key, const std::optional<double>& value) {
+  if (value) metadata[key] = spelling(*value);
+}
+
+void put_option(Metadata& metadata, const char* key, bool value) {
+  metadata[key] = value ? "true" : "false";
+}
+
+template <class Enum>
+void put_option(Metadata& metadata, const char* key, Enum value) {
+  const std::string_view word = detail::kWords<Enum>[static_cast<std::size_t>(value)];
+  if (word != "auto") metadata[key] = word;
+}
+
+/// Calls `visit(key, field)` for the tolerance, and for each option of a call that a case holds.
+void for_each_stored_option(CaseFile& file, const auto& visit) {
+  struct {
+    Case& inputs;
+    struct {
+      StateLayout& layout;
+    } states;
+  } call{file.problem, {file.problem.state_layout}};
+  detail::for_each_option(
+      [&](const detail::Argument& argument, auto& field) { visit(argument.file, field); }, call);
+  visit("tolerance", file.tolerance);
+}
+
 void take_variant(CaseFile& file) {
-  take_word(file.rest.metadata, "variant", kVariants, "transposed-gram or none",
-            file.transposed_gram);
+  take_truth(file.rest.metadata, "variant", kVariants, "transposed-gram or none",
+             file.transposed_gram);
   const double chunk = take_number(file.rest.metadata, "variant_chunk").value_or(0);
   if (chunk < 0 || chunk > 0x1p31 || chunk != std::floor(chunk)) {
     throw Error("variant_chunk", "a number of tokens", spelling(chunk));
@@ -95,11 +145,11 @@ void take_variant(CaseFile& file) {
 
 void note_near_misses(CaseFile& file) {
   for (const auto& item : file.rest.metadata) {
-    for (const char* key : {"rule", "scale", "l2norm", "head_map", "state_layout", "tolerance"}) {
-      if (folded(item.first) != folded(key)) continue;
+    for_each_stored_option(file, [&](const char* key, const auto&) {
+      if (folded(item.first) != folded(key)) return;
       file.notes.push_back("the metadata key " + excerpt(item.first) +
                            " is not used: the option is spelt " + key);
-    }
+    });
   }
 }
 
@@ -107,13 +157,8 @@ void note_near_misses(CaseFile& file) {
 
 void take_options(CaseFile& file) {
   Metadata& metadata = file.rest.metadata;
-  Case& c = file.problem;
-  take_word(metadata, "rule", kRules, "linear, deltanet, gdn or qdelta", c.rule);
-  take_word(metadata, "l2norm", kTruths, "true or false", c.l2norm);
-  take_word(metadata, "head_map", kHeadMaps, "interleaved or tiled", c.head_map);
-  take_word(metadata, "state_layout", kLayouts, "kv or vk", c.state_layout);
-  c.scale = take_number(metadata, "scale");
-  file.tolerance = take_number(metadata, "tolerance");
+  for_each_stored_option(file,
+                         [&](const char* key, auto& field) { take_option(metadata, key, field); });
   if (file.tolerance.value_or(0) < 0) {
     throw Error("tolerance", "0 or more", spelling(*file.tolerance));
   }
@@ -123,20 +168,15 @@ void take_options(CaseFile& file) {
 
 void put_options(CaseFile& file) {
   Metadata& metadata = file.rest.metadata;
-  const Case& c = file.problem;
-  if (c.rule != Rule::automatic) metadata["rule"] = spelling(kRules, c.rule);
-  metadata["l2norm"] = spelling(kTruths, c.l2norm);
-  metadata["head_map"] = spelling(kHeadMaps, c.head_map);
-  metadata["state_layout"] = spelling(kLayouts, c.state_layout);
-  if (c.scale) metadata["scale"] = spelling(*c.scale);
-  if (file.tolerance) metadata["tolerance"] = spelling(*file.tolerance);
+  for_each_stored_option(
+      file, [&](const char* key, const auto& field) { put_option(metadata, key, field); });
   if (file.transposed_gram) metadata["variant"] = "transposed-gram";
   if (file.variant_chunk > 0) metadata["variant_chunk"] = std::to_string(file.variant_chunk);
 }
 
 bool is_true_or_false(std::string_view text) {
-  const auto matches = [&](const Word<bool>& word) { return folded(text) == word.text; };
-  return std::any_of(std::begin(kTruths), std::end(kTruths), matches);
+  bool value = false;
+  return find_word(text, kTruths, value);
 }
 
 }  // namespace qdelta::casefile

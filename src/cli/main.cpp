@@ -152,7 +152,8 @@ void require_another_file(const char* flag, const std::string& output, const std
 std::string report(const std::exception& error) {
   const bool memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
                       dynamic_cast<const std::length_error*>(&error) != nullptr;
-  std::string cause = memory ? "out of memory" : casefile::in_file_names(error.what());
+  std::string cause = memory ? "out of memory" : error.what();
+  if (const auto* bad = dynamic_cast<const Error*>(&error)) cause = casefile::in_file_names(*bad);
   std::cerr << "qdelta: " << cause << '\n';
   return cause;
 }

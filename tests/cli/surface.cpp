@@ -38,6 +38,7 @@ TEST_CASE("each command is listed, and its help has its flags") {
   const std::pair<const char*, std::string> commands[] = {
       {"run", "-o, --output --method --chunk --threads --device --repeat" + of_case},
       {"check", "--json --chunk" + of_case},
+      {"explain", "--method --chunk --threads --device" + of_case},
       {"inspect", "--csv --energy-csv" + of_case},
       {"writes", "-o, --output --write --last --max-size" + of_case},
       {"demo", "--threads --device"},
@@ -114,6 +115,29 @@ TEST_CASE("the columns of inspect's tables, and the names in what writes saves")
   for (const char* name : {"weights", "contents", "rest"}) CHECK(saved.tensors.contains(name));
   for (const char* key : {"scale", "write", "first_query", "source"})
     CHECK(saved.metadata.contains(key));
+}
+
+TEST_CASE("explain names the kernel of each pass, its workspace, and what slows it") {
+  const Scratch scratch;
+  const std::string path = scratch / "case";
+  casefile::CaseFile file{generate({.tokens = 100})};
+  casefile::save(path, file);
+  const Outcome plain = run_program({"explain", path, "--threads", "1"});
+  CHECK(plain.code == 0);
+  CHECK_THAT(plain.out, contains(", 1 thread\nforward: chunked\n  reason: ") &&
+                            contains("\n  workspace: ") && !contains("workspace: 0 ") &&
+                            !contains("faster") && !contains("backward"));
+  CHECK_THAT(run_program({"explain", path, "--method", "recurrent"}).out,
+             contains("forward: recurrent") && contains("\n  kept off a faster kernel: "));
+  CHECK_THAT(run_program({"explain", path, "--variant", "transposed-gram"}).out,
+             contains("forward: transposed-gram"));
+
+  file.incoming.out = Tensor(file.problem.shape().output());
+  casefile::save(path, file);
+  CHECK_THAT(run_program({"explain", path, "--method", "reference"}).out,
+             contains("forward: reference-recurrent") && contains("backward: reference-backward"));
+  CHECK_THAT(run_program({"explain", path, "--variant", "transposed-gram"}).err,
+             contains("grad_o: expected none"));
 }
 
 TEST_CASE("a missing or unknown command is bad input") {

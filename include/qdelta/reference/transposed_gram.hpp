@@ -6,7 +6,7 @@
 #include <string>
 #include <utility>
 
-#include "qdelta/core/forward.hpp"
+#include "qdelta/core/explain.hpp"
 #include "qdelta/reference/by_chunks.hpp"
 #include "qdelta/reference/chunk.hpp"
 #include "qdelta/reference/gather.hpp"
@@ -45,6 +45,17 @@ struct TransposedGram {
   // A template, so that only code that calls it pays for compiling Eigen.
   template <class Real = double>
   void run(const detail::Problem& problem) const {
+    require_chunks(problem);
+    detail::for_each_head(problem, [&](Index n, Index head) { run_head<Real>(problem, n, head); });
+  }
+
+  [[nodiscard]] static KernelChoice explain(const detail::Problem& problem) {
+    require_chunks(problem);
+    return {"transposed-gram", Method::chunked, 0, "this variant has one kernel"};
+  }
+
+ private:
+  static void require_chunks(const detail::Problem& problem) {
     if (problem.options.method == Method::recurrent) {
       throw Error("method", "auto or chunked, because K Xᵀ is a chunk formula", "recurrent");
     }
@@ -52,10 +63,8 @@ struct TransposedGram {
     detail::require_absent({"snapshot_slots", problem.snapshot_slots}, kReason);
     detail::require_absent({"snapshots", problem.snapshots}, kReason);
     detail::require_absent({"commit", problem.commit}, kReason);
-    detail::for_each_head(problem, [&](Index n, Index head) { run_head<Real>(problem, n, head); });
   }
 
- private:
   template <class Real>
   static void run_head(const detail::Problem& problem, Index n, Index head) {
     const detail::Sequence sequence = problem.sequence(n);

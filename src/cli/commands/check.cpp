@@ -119,8 +119,7 @@ class Check : public Command {
                              std::move(file.incoming), std::move(file.gradients)},
                    options);
     } catch (const Error& error) {
-      throw casefile::FileError(casefile::printable(path) + ": " +
-                                casefile::in_file_names(error.what()));
+      throw casefile::FileError(casefile::printable(path) + ": " + casefile::in_file_names(error));
     }
   }
 

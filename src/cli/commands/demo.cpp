@@ -17,18 +17,17 @@ class Demo : public Command {
     double worst = 0;
     for (const Rule rule : {Rule::linear, Rule::deltanet, Rule::gdn, Rule::qdelta}) {
       const Row row = measure(rule);
-      if (rule == Rule::linear) print_heading(row.chunked.timing.executor);
+      if (rule == Rule::linear) print_heading(row);
       print(rule, row);
       worst = std::max({worst, row.recurrent.error, row.chunked.error});
     }
-    const bool agree = worst <= kTolerance;
+    const bool agree = worst <= tolerance();
     std::printf("\n%s with the f64 reference within %.0e (relative error of outputs and states).\n",
-                agree ? "All agree" : "NOT ALL agree", kTolerance);
+                agree ? "All agree" : "NOT ALL agree", tolerance());
     return agree ? kSuccess : kDisagreement;
   }
 
  private:
-  static constexpr double kTolerance = 2e-6;
   static constexpr int kTokens = 1024;
   static constexpr int kHeads = 8;
   static constexpr int kHeadSize = 128;
@@ -36,11 +35,18 @@ class Demo : public Command {
   struct Cell {
     double error;
     Timing timing;
+    const char* kernel;
   };
   struct Row {
     Cell recurrent;
     Cell chunked;
   };
+
+  /// A GPU's tensor cores take 16-bit operands.
+  [[nodiscard]] DType type() const { return job_.device == "cuda" ? DType::bf16 : DType::f32; }
+
+  /// In bf16, two roundings: that of the operands, and that of the output.
+  [[nodiscard]] double tolerance() const { return type() == DType::bf16 ? 8e-3 : 2e-6; }
 
   [[nodiscard]] Row measure(Rule rule) const {
     casefile::CaseFile file{generate({.rule = rule,
@@ -50,7 +56,8 @@ class Demo : public Command {
                                       .key_heads = kHeads,
                                       .value_heads = kHeads,
                                       .key_dim = kHeadSize,
-                                      .value_dim = kHeadSize})};
+                                      .value_dim = kHeadSize,
+                                      .dtype = type()})};
     compute({.method = "reference"}, file);
     const Results want = std::move(file.results);
     const auto by = [&](const char* method) {
@@ -59,15 +66,17 @@ class Demo : public Command {
       const Timing timing = compute(job, file);
       return Cell{std::max(relative_error(file.results.out, want.out),
                            relative_error(file.results.final_state, want.final_state)),
-                  timing};
+                  timing, choose_kernels(job, file).forward.kernel};
     };
     return {by("recurrent"), by("chunked")};
   }
 
-  static void print_heading(const std::string& executor) {
-    std::printf("%s on %s: %d tokens, %d heads of %d x %d, f32\n\n", name_and_version().c_str(),
-                executor.c_str(), kTokens, kHeads, kHeadSize, kHeadSize);
-    std::printf("%-17s%30s%30s\n%-17s", "", "token by token", "chunked", "rule");
+  void print_heading(const Row& row) const {
+    std::printf("%s on %s: %d tokens, %d heads of %d x %d, %s\n\n", name_and_version().c_str(),
+                row.chunked.timing.executor.c_str(), kTokens, kHeads, kHeadSize, kHeadSize,
+                name_of(type()));
+    std::printf("%-17s%30s%30s\n", "", "token by token", "chunked");
+    std::printf("%-17s%30s%30s\n%-17s", "kernel", row.recurrent.kernel, row.chunked.kernel, "rule");
     for (int i = 0; i < 2; ++i) std::printf("%12s%8s%10s", "error", "ms", "tokens/s");
     std::printf("\n");
   }

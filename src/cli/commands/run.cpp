@@ -11,9 +11,7 @@ class Run : public Command {
   void declare(Arguments& arguments) override {
     arguments.required("CASE", input_, "A .safetensors file with q, k, v and the gates");
     arguments.required("-o,--output", output_, "Where to save the case with its results");
-    arguments.choice("--method", job_.method, {"auto", "reference", "recurrent", "chunked"},
-                     "How to compute. The reference is the textbook token loop, in F64");
-    arguments.option("--chunk", job_.chunk, 0, 1 << 30, "Tokens per chunk; 0 to have it picked");
+    job_.declare_method(arguments);
     job_.declare_hardware(arguments);
     arguments.option("--repeat", job_.repeat, 1, 1 << 30,
                      "Compute this many times, and print the fastest time");
