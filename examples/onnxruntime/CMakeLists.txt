@@ -13,7 +13,7 @@ target_link_libraries(qdelta_onnxruntime PRIVATE qdelta::c_static)
 set_target_properties(qdelta_onnxruntime PROPERTIES
   CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)
 if(NOT APPLE)
-  # ONNX Runtime unloads the library with its session, while OpenMP's threads are still about.
+  # ONNX Runtime unloads the library with its session, while threads still hold its executors.
   target_link_options(qdelta_onnxruntime PRIVATE LINKER:-z,nodelete)
 endif()
 qdelta_set_warnings(qdelta_onnxruntime)
