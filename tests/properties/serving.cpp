@@ -1,9 +1,10 @@
-// What a serving engine needs: state pools, snapshots and raw gates.
+// What a serving engine needs: state pools, snapshots, speculation, padding and raw gates.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
-#include "properties/cases.hpp"
+#include "properties/engine_step.hpp"
+#include "reference/compiled.hpp"
 
 namespace qdelta::test {
 namespace {
@@ -87,6 +88,55 @@ TEST_CASE("snapshots are the states after every so many tokens") {
       0.5);
 }
 
+TEST_CASE("an engine's step gives what its sequences do alone, and writes only their rows") {
+  for_each_trial([](Trial& trial) { EngineStep(trial).check(trial.backend.forward); }, 2);
+}
+
+TEST_CASE("so does the reference, which judges the others") {
+  const auto reference = [](const auto&... call) { forward(runtime::Reference{}, call...); };
+  for_each_trial([&](Trial& trial) { EngineStep(trial).check(reference); }, 0.25);
+}
+
+TEST_CASE("tokens after the last sequence are not read, and have zero gradients") {
+  for_each_trial(
+      [](Trial& trial) {
+        if (!trial.backend.backward) return;
+        trial.recipe.key_dim = std::max<Index>(trial.recipe.key_dim, 3);
+        trial.pack_sequences();
+        trial.recipe.lengths.push_back(trial.random.pick<Index>({1, 5, 70}));
+        trial.recipe.initial_state = false;
+        Case c = generate(trial.recipe);
+        Tensor d_out = trial.random.normal(c.shape().output(), trial.result_type());
+        const detail::Sequence tail = make_last_sequence_padding(c);
+        fill(d_out.view().slice(1, tail.begin, tail.end), NAN);
+
+        const auto per_token = {&Gradients::q,    &Gradients::k,      &Gradients::v,
+                                &Gradients::beta, &Gradients::lambda, &Gradients::log_decay,
+                                &Gradients::x};
+        Gradients got;
+        for (Gradients blank = c.blank_gradients(trial.result_type());
+             const auto field : per_token) {
+          got.*field = poisoned((blank.*field).shape(), trial.result_type());
+        }
+        trial.backend.backward(c.inputs(), {}, {d_out}, got.views(), trial.options);
+
+        // The same call without those tokens.
+        Case cut = c;
+        for (Tensor* tensor : token_tensors(cut))
+          *tensor = Tensor(tensor->view().slice(1, 0, tail.begin));
+        Gradients want = cut.blank_gradients(trial.result_type());
+        trial.backend.backward(cut.inputs(), {}, {d_out.view().slice(1, 0, tail.begin)},
+                               want.views(), trial.options);
+        for (const auto field : per_token) {
+          const View gradient = got.*field;
+          trial.check_close(gradient.slice(1, 0, tail.begin), want.*field);
+          const View padding = gradient.slice(1, tail.begin, tail.end);
+          CHECK(relative_error(padding, Tensor(padding.shape)) == 0);
+        }
+      },
+      0.3);
+}
+
 /// A tensor like `like`, of `value(head, key, index)`.
 template <class Value>
 Tensor per_gate(const Tensor& like, Value value) {
@@ -112,7 +162,10 @@ TEST_CASE("raw gates give what their formulas do") {
       return tensor.view().reshaped({tensor.size()}).get(at);
     };
     const Tensor a = random.uniform(c.log_decay.shape(), -6, random.pick({1.0, 120.0}), type);
-    const Tensor a_log = random.uniform({trial.recipe.value_heads}, -3, 0, type);
+    const auto bound = random.pick<std::optional<double>>({std::nullopt, std::nullopt, -5, -0.5});
+    const Tensor a_log = bound && random.chance()
+                             ? Tensor()
+                             : random.uniform({trial.recipe.value_heads}, -3, 0, type);
     const bool biased = random.chance(0.7);
     const Tensor bias =
         biased ? random.normal(c.log_decay.shape().without(0).without(0), type) : Tensor();
@@ -122,7 +175,9 @@ TEST_CASE("raw gates give what their formulas do") {
 
     c.log_decay = per_gate(a, [&](Index head, Index key, Index at) {
       const double shifted = flat(a, at) + (biased ? bias.view().get(head, key) : 0.0);
-      return -std::exp(a_log.view().get(head)) * std::log(1 + std::exp(shifted));
+      const double rate = a_log ? std::exp(a_log.view().get(head)) : 1.0;
+      if (bound) return *bound / (1 + std::exp(-rate * shifted));
+      return -rate * std::log(1 + std::exp(shifted));
     });
     c.beta = per_gate(
         b, [&](Index, Index, Index at) { return beta_max / (1 + std::exp(-flat(b, at))); });
@@ -133,8 +188,9 @@ TEST_CASE("raw gates give what their formulas do") {
 
     Inputs in = c.inputs();
     in.log_decay = in.beta = in.lambda = {};
-    in.raw = random.chance() ? RawGates{.decay = alpha}
-                             : RawGates{.a = a, .a_log = a_log, .dt_bias = bias};
+    in.raw = !bound && random.chance()
+                 ? RawGates{.decay = alpha}
+                 : RawGates{.a = a, .a_log = a_log, .dt_bias = bias, .lower_bound = bound};
     in.raw.beta_logit = b;
     in.raw.lambda_logit = l;
     in.raw.beta_max = beta_max;

@@ -43,18 +43,28 @@ TEST_CASE("the fields of a call's arguments") {
   using R = RawGates;
   Fields<R>()
       .next<View>({&R::decay, &R::a, &R::a_log, &R::dt_bias, &R::beta_logit, &R::lambda_logit})
-      .next<double>(&R::beta_max, 1);
+      .next<double>(&R::beta_max, 1)
+      .next<std::optional<double>>({&R::lower_bound});
   Fields<States>()
       .next<View>({&States::initial})
       .next<MutableView>({&States::final})
       .next<StateLayout>(&States::layout, StateLayout::kv)
       .next<View>({&States::slots})
       .next<MutableView>({&States::snapshots})
-      .next<Index>(&States::snapshot_every, 1);
+      .next<Index>(&States::snapshot_every, 1)
+      .next<View>({&States::initial_slots, &States::snapshot_slots, &States::commit})
+      .next<std::optional<Index>>({&States::padding_slot});
+  Fields<KernelChoice>()
+      .next<const char*>({&KernelChoice::kernel})
+      .next<Method>(&KernelChoice::method, Method::automatic)
+      .next<Index>(&KernelChoice::workspace_bytes, 0)
+      .next<const char*>({&KernelChoice::reason, &KernelChoice::obstacle});
+  Fields<Workspace>().next<void*>(&Workspace::data, nullptr).next<Index>(&Workspace::bytes, 0);
   Fields<Options>()
       .next<Method>(&Options::method, Method::automatic)
       .next<Index>(&Options::chunk, 0)
-      .next<Precision>(&Options::precision, Precision::automatic);
+      .next<Precision>(&Options::precision, Precision::automatic)
+      .next<bool>(&Options::batch_invariant, false);
   Fields<OutputGradients>().next<View>({&OutputGradients::out, &OutputGradients::final_state});
   using G = InputGradients;
   Fields<G>().next<MutableView>(
@@ -178,6 +188,13 @@ TEST_CASE("the defaults of tensors and states") {
   PIN_CALL(void, q_delta(cpu, in, state, out, options));
   PIN_CALL(void, backward(cpu, in, {}, OutputGradients(), InputGradients()));
   PIN_CALL(void, backward(Reference{}, in, {}, {.out = in.v}, {.v = out}, options));
+
+  PIN_CALL(KernelChoice, explain(cpu, in, state, out));
+  PIN_CALL(KernelChoice, explain(Reference{}, in, {}, out, options));
+  PIN_CALL(KernelChoice, explain_backward(cpu, in, {}, {.out = in.v}, {.v = out}, options));
+  PIN_CALL(void, cpu.set_workspace(Workspace()));
+  PIN_CALL(void, cpu.set_parallel_for(ParallelFor(), 2));
+  PIN_CALL(void, forward(std::as_const(cpu).as_thread(0, 2, Workspace()), in, state, out));
 }
 
 }  // namespace
