@@ -9,6 +9,13 @@ from qdelta._call import RAW_GATES, Call, bad, fields
 
 _FORMS = (("g", "alpha", "a"), ("beta", "beta_logit"), ("lam", "lam_logit"))
 
+# A gradient of 0 times an infinite factor is NaN, so the factors of a gate are capped where it has
+# long been saturated. The product of these two is finite in float32.
+_LARGEST_LOG_RATE = 40.0
+_LARGEST_INPUT = 1e20
+# exp of this is 0 in float64 too.
+_FULL_DECAY = -1000.0
+
 
 def widen(tensor: Tensor) -> Tensor:
     """The tensor in at least single precision."""
@@ -29,8 +36,8 @@ def _require_consistent(call: Call) -> None:
         raise bad("beta_max", "a finite number", call.beta_max)
 
 
-def softplus_decay(a: Tensor, a_log: Tensor | None, dt_bias: Tensor | None) -> Tensor:
-    """g = −exp(a_log) · softplus(a + dt_bias)."""
+def _biased(a: Tensor, a_log: Tensor | None, dt_bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """a + dt_bias, and a_log in a shape that broadcasts with it."""
     if a.ndim not in (3, 4):
         raise bad("a", "[B, T, Hv, K] or [B, T, Hv]", list(a.shape))
     if a_log is None or a_log.shape != a.shape[2:3]:
@@ -42,7 +49,26 @@ def softplus_decay(a: Tensor, a_log: Tensor | None, dt_bias: Tensor | None) -> T
         if dt_bias.shape != a.shape[2:] and dt_bias.shape != a_log.shape:
             raise bad("dt_bias", "[Hv], or [Hv, K] with a decay per key", list(dt_bias.shape))
         a = a + (dt_bias.view(per_head) if dt_bias.ndim == 1 else dt_bias)
-    return -widen(a_log).exp().view(per_head) * torch.nn.functional.softplus(a, threshold=40)
+    return a, widen(a_log).view(per_head)
+
+
+def softplus_decay(a: Tensor, a_log: Tensor | None, dt_bias: Tensor | None) -> Tensor:
+    """g = −exp(a_log) · softplus(a + dt_bias), with gradients of 0 where exp(g) underflows."""
+    a, a_log = _biased(a, a_log, dt_bias)
+    # The rest of a larger a_log moves into a. Either softplus is exp there, or exp(g) is 0 anyway.
+    capped = a_log.clamp(max=_LARGEST_LOG_RATE)
+    excess = (a_log - _LARGEST_LOG_RATE).relu()
+    step = torch.nn.functional.softplus((a + excess).clamp(max=_LARGEST_INPUT), threshold=40)
+    return (-capped.exp() * step).clamp(min=_FULL_DECAY)
+
+
+def bounded_decay(
+    a: Tensor, a_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float
+) -> Tensor:
+    """g = lower_bound · σ(exp(a_log) · (a + dt_bias)), with gradients of 0 where σ saturates."""
+    a, a_log = _biased(a, a.new_zeros(a.shape[2:3]) if a_log is None else a_log, dt_bias)
+    rate = a_log.clamp(max=_LARGEST_LOG_RATE).exp()
+    return lower_bound * (rate * a.clamp(-_LARGEST_INPUT, _LARGEST_INPUT)).sigmoid()
 
 
 def _log(alpha: Tensor) -> Tensor:
