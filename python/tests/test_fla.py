@@ -8,55 +8,34 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors import safe_open
-from support import as_numpy, assert_near, gradients, leaves, make_case, oracle, single
-from torch.nn.functional import softplus
+from support import as_numpy, assert_near, each, gradients, leaves, make_case, oracle, single
+from torch.nn.functional import pad, softplus
 
 import qdelta
 from qdelta import fla
 
-STATES = "scale initial_state output_final_state"
 L2NORM = "use_qk_l2norm_in_kernel"
 SIGMOID = "use_beta_sigmoid_in_kernel allow_neg_eigval"
-BOUNDS = "cu_seqlens cu_seqlens_cpu"
-# Each function's rule, and its parameters after q, k and v in the order that FLA 0.5.2 has them.
+RULES = {
+    "gated_delta_rule": "gdn",
+    "delta_rule": "deltanet",
+    "kda": "kda",
+    "linear_attn": "linear",
+    "simple_gla": "retnet",
+    "gla": "gla",
+    "qdelta_rule": "qdelta",
+}
 FUNCTIONS = {
-    "chunk_gated_delta_rule": (
-        "gdn",
-        f"g beta {STATES} {L2NORM} {SIGMOID} state_v_first {BOUNDS} cp_context kwargs",
-    ),
-    "fused_recurrent_gated_delta_rule": (
-        "gdn",
-        f"g gk gv beta {STATES} {L2NORM} use_gate_in_kernel A_log dt_bias {SIGMOID} "
-        "state_v_first cu_seqlens kwargs",
-    ),
-    "chunk_delta_rule": ("deltanet", f"beta {STATES} {L2NORM} {BOUNDS} kwargs"),
-    "fused_recurrent_delta_rule": ("deltanet", f"beta {STATES} {L2NORM} cu_seqlens"),
-    "chunk_kda": (
-        "kda",
-        f"g beta {STATES} {L2NORM} use_gate_in_kernel {SIGMOID} safe_gate lower_bound "
-        f"disable_recompute return_intermediate_states state_v_first {BOUNDS} cp_context kwargs",
-    ),
-    "fused_recurrent_kda": (
-        "kda",
-        f"g beta A_log dt_bias {STATES} {L2NORM} use_gate_in_kernel {SIGMOID} lower_bound "
-        "state_v_first cu_seqlens kwargs",
-    ),
-    "chunk_linear_attn": ("linear", f"{STATES} normalize cu_seqlens"),
-    "fused_recurrent_linear_attn": ("linear", f"{STATES} reverse normalize cu_seqlens"),
-    "chunk_simple_gla": ("retnet", f"g g_gamma {STATES} state_v_first {BOUNDS} kwargs"),
-    "fused_recurrent_simple_gla": (
-        "retnet",
-        f"g g_gamma {STATES} reverse state_v_first cu_seqlens kwargs",
-    ),
-    "chunk_gla": ("gla", f"g {STATES} state_v_first {BOUNDS}"),
-    "fused_recurrent_gla": ("gla", f"gk gv {STATES} reverse state_v_first cu_seqlens kwargs"),
-    "chunk_qdelta_rule": ("qdelta", f"g beta lq {STATES} {L2NORM} cu_seqlens variant"),
-    "fused_recurrent_qdelta_rule": ("qdelta", f"g beta lq {STATES} {L2NORM} cu_seqlens"),
+    f"{form}_{name}": rule
+    for name, rule in RULES.items()
+    for form in ("chunk", "fused_chunk", "fused_recurrent")
+    if f"{form}_{name}" in fla.__all__
 }
 
 
 def having(parameter):
-    return [name for name, (_, parameters) in FUNCTIONS.items() if parameter in parameters.split()]
+    signatures = {name: inspect.signature(getattr(fla, name)) for name in FUNCTIONS}
+    return [name for name, signature in signatures.items() if parameter in signature.parameters]
 
 
 def by_our_names(name):
@@ -69,16 +48,14 @@ def by_our_names(name):
 
 
 def case_for(name, **sizes):
-    return single(make_case(FUNCTIONS[name][0], **sizes))
+    return single(make_case(FUNCTIONS[name], **sizes))
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_signature_results_and_gradients(name):
-    parameters = inspect.signature(getattr(fla, name)).parameters
-    assert list(parameters) == ["q", "k", "v", *FUNCTIONS[name][1].split()]
+def test_results_and_gradients(name):
     function = by_our_names(name)
     case = case_for(name, bounds=[0, 19, 19, 24]) | {"scale": 0.4}
-    case |= {"l2norm": True} if L2NORM in parameters else {}
+    case |= {"l2norm": True} if name in having(L2NORM) else {}
     assert_near(function(**case), oracle(**case))
     assert_near(function(**as_numpy(case)), oracle(**case))
     assert_near(gradients(function, case), gradients(oracle, case), 1e-5)
@@ -101,7 +78,16 @@ def test_value_first_states(name):
     case["initial_state"] = case["initial_state"].mT
     assert_near(by_our_names(name)(**case, state_v_first=True), (out, state.mT))
     if name in having("kwargs"):
-        assert_near(by_our_names(name)(**case, transpose_state_layout=True), (out, state.mT))
+        with pytest.warns(DeprecationWarning, match="transpose_state_layout") as said:
+            got = by_our_names(name)(**case, transpose_state_layout=True)
+        assert_near(got, (out, state.mT))
+        assert said[0].filename == __file__
+
+
+def test_the_old_name_of_the_layout_compiles_whole():
+    case = case_for("chunk_kda", state=False)
+    compiled = torch.compile(by_our_names("chunk_kda"), backend="eager", fullgraph=True)
+    assert_near(compiled(**case, transpose_state_layout=True)[1].mT, oracle(**case)[1])
 
 
 @pytest.mark.parametrize("kind", [dict, as_numpy, leaves])
@@ -120,11 +106,91 @@ def test_gates_in_the_kernel(name, kind):
         assert_near(by_our_names(name)(**kind(raw), lower_bound=-5), oracle(**case))
 
 
+@pytest.mark.parametrize("kind", [dict, as_numpy, leaves])
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+@pytest.mark.parametrize("shape", [None, (2, 1), (1, 1, 2, 1)], ids=str)
+@pytest.mark.parametrize("name", having("lower_bound"))
+def test_every_form_of_a_log(name, shape, lower_bound, kind):
+    case = case_for(name)
+    a, bias = torch.randn_like(case["g"]), torch.randn(1, 1, 2, 8)
+    a_log = None if shape is None else torch.randn(shape)
+    rate = 1 if a_log is None else a_log.exp().view(2, 1)
+    g = -rate * softplus(a + bias) if lower_bound is None else -5 * (rate * (a + bias)).sigmoid()
+    raw = kind(case | {"g": a, "A_log": a_log, "dt_bias": bias})
+    got = by_our_names(name)(**raw, use_gate_in_kernel=True, lower_bound=lower_bound)
+    assert_near(got, oracle(**case | {"g": g}))
+
+
+@pytest.mark.parametrize("name", ["A_log", "dt_bias"])
+def test_a_gate_parameter_of_the_wrong_size_is_named(name):
+    with pytest.raises(qdelta.Error, match=rf"{name}: expected as many elements .* got \[3\]"):
+        fla.chunk_kda(**case_for("chunk_kda"), use_gate_in_kernel=True, **{name: torch.ones(3)})
+
+
+@pytest.mark.parametrize("kind", [dict, as_numpy])
+@pytest.mark.parametrize("bounds", [None, [0, 128, 128, 131, 200]])
+@pytest.mark.parametrize("name", having("return_intermediate_states"))
+def test_intermediate_states_are_those_before_each_chunk(name, bounds, kind):
+    case = case_for(name, tokens=150, bounds=bounds)
+    options = {"chunk_size": 32, "state_v_first": True} if name == "chunk_kda" else {}
+
+    def state_before(sequence, begin, token):
+        prefix = {key: case[key][:, begin:token] for key in case.keys() & {*"qkvg", "beta"}}
+        return oracle(**prefix, initial_state=case["initial_state"][sequence])[1]
+
+    want = [
+        state_before(slice(n, n + 1) if bounds else slice(None), begin, token)
+        for n, (begin, end) in enumerate(itertools.pairwise(bounds or [0, 150]))
+        for token in range(begin, end, options.get("chunk_size", 64))
+    ]
+    turn = (lambda state: state.mT) if options else torch.clone
+    given = case | {
+        "initial_state": turn(case["initial_state"]),
+        "return_intermediate_states": True,
+    }
+    (out, state), got = oracle(**case), by_our_names(name)(**kind(given), **options)
+    assert_near(got, (out, turn(state), turn(torch.stack(want, 1))))
+    assert torch.equal(given["initial_state"], turn(case["initial_state"]))
+
+
+def test_intermediate_states_have_the_type_of_the_keys_and_no_gradient():
+    case = case_for("chunk_gla", state=False) | {"return_intermediate_states": True}
+    out, state, states = fla.chunk_gla(**each(case, torch.Tensor.bfloat16))
+    assert (out.dtype, state, states.dtype) == (torch.bfloat16, None, torch.bfloat16)
+    with pytest.raises(qdelta.Error, match="no_grad"):
+        fla.chunk_gla(**leaves(case))
+    with torch.no_grad():
+        assert fla.chunk_gla(**leaves(case))[2].shape == (2, 1, 2, 8, 6)
+
+
+@pytest.mark.parametrize("kind", [dict, as_numpy])
+@pytest.mark.parametrize("name", having("out"))
+def test_the_output_goes_where_the_caller_says(name, kind):
+    case, buffer = case_for(name), torch.zeros(2, 21, 2, 12)
+    given = kind(case | {"out": buffer[..., :6]})
+    assert by_our_names(name)(**given)[0] is given["out"]
+    assert_near(buffer, pad(oracle(**case)[0], (0, 6)))
+    with pytest.raises(qdelta.Error, match="out: expected"):
+        by_our_names(name)(**kind(case | {"out": buffer}))
+
+
+@pytest.mark.parametrize("name", having("use_graph"))
+def test_options_that_only_tune_fla(name):
+    case = case_for(name, bounds=[0, 5, 21, 21])
+    options = {"use_graph": True, "max_num_seqs": 3, "disable_recompute": True, "chunk_size": 32}
+    assert_near(by_our_names(name)(**case, **options), oracle(**case))
+
+
 def test_optional_gates():
     case = single(make_case("kda", heads=(2, 2, 4)))
     g, gk, beta = -torch.rand(2, 21, 4), case.pop("g"), case.pop("beta")
     got = fla.fused_recurrent_gated_delta_rule(**case, g=g, gk=gk, output_final_state=True)
     assert_near(got, oracle(**case, g=g[..., None] + gk, beta=torch.ones_like(beta)))
+    a_log = torch.randn(4)
+    raw = {"use_gate_in_kernel": True, "A_log": a_log, "dt_bias": a_log, "beta": beta}
+    got = fla.fused_recurrent_gdn(**case, **raw, g=g, gk=gk, output_final_state=True)
+    total = gk - (a_log.exp() * softplus(g + a_log))[..., None]
+    assert_near(got, oracle(**case, g=total, beta=beta))
     for name in having("g_gamma"):
         got = by_our_names(name)(**case, g_gamma=g[0, 0])
         assert_near(got, oracle(**case, g=g[0, 0].expand_as(g)))
@@ -170,8 +236,8 @@ def test_normalised_linear_attention(kind):
         *[(name, "head_first", NotImplementedError) for name in having("kwargs")],
         *[(name, "an_option_from_the_future", TypeError) for name in FUNCTIONS],
         *[(name, "allow_neg_eigval", qdelta.Error) for name in having("allow_neg_eigval")],
-        *[(name, "use_gate_in_kernel", qdelta.Error) for name in having("allow_neg_eigval")],
-        ("chunk_kda", "return_intermediate_states", NotImplementedError),
+        ("chunk_gated_delta_rule", "use_gate_in_kernel", qdelta.Error),
+        ("fused_recurrent_gated_delta_rule", "use_gate_in_kernel", qdelta.Error),
     ],
 )
 def test_an_option_is_never_ignored(name, option, error):

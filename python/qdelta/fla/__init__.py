@@ -1,4 +1,4 @@
-"""The functions of flash-linear-attention 0.5.2, by its names and signatures.
+"""The functions of flash-linear-attention 0.6.2, by its names and signatures.
 
 They take NumPy arrays as well as torch tensors, and return the output and the final state, which is
 None unless `output_final_state` is set. An option that would change the result is either honoured
@@ -19,12 +19,14 @@ from qdelta.fla._linear import (
     chunk_gla,
     chunk_linear_attn,
     chunk_simple_gla,
+    fused_chunk_simple_gla,
     fused_recurrent_gla,
     fused_recurrent_linear_attn,
     fused_recurrent_simple_gla,
 )
 
 chunk_gdn = chunk_gated_delta_rule
+fused_chunk_linear_attn = chunk_linear_attn
 fused_recurrent_gdn = fused_recurrent_gated_delta_rule
 
 __all__ = [
@@ -36,6 +38,8 @@ __all__ = [
     "chunk_linear_attn",
     "chunk_qdelta_rule",
     "chunk_simple_gla",
+    "fused_chunk_linear_attn",
+    "fused_chunk_simple_gla",
     "fused_recurrent_delta_rule",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_gdn",

@@ -2,40 +2,10 @@
 
 from typing import Any
 
-from qdelta._call import Array, ArrayT, Call, Method, Variant, bad
-from qdelta._kernels import backend_of
-from qdelta.fla._options import beta_fields, decay_fields, evaluate, refuse, take_keywords
-
-
-def _run(
-    q: Any,
-    k: Any,
-    v: Any,
-    gates: dict[str, Any],
-    scale: float | None,
-    state: Any,
-    output_final_state: bool,
-    l2norm: bool,
-    bounds: Any,
-    method: Method,
-    state_v_first: bool = False,
-    keywords: dict[str, Any] | None = None,
-) -> tuple[Any, Any]:
-    """What every function here ends in. `gates` has the other fields of the Call."""
-    layout = take_keywords(keywords, state_v_first)
-    # By position, as keywords would add half a microsecond to every call.
-    take = gates.pop
-    call = Call(
-        q, k, v, take("g", None), take("beta", None), take("lam", None), None, state, bounds,
-        scale, l2norm, take("rule", "auto"), "interleaved", layout, method, **gates,
-    )  # fmt: skip
-    return evaluate(call, output_final_state)
-
-
-def _total_decay(g: Any, gk: Any) -> Any:
-    if gk.ndim != 4 or g.shape != gk.shape[:3]:
-        raise bad("gk", f"[B, T, Hv, K] for g of {list(g.shape)}", list(gk.shape))
-    return backend_of(g).widen(g)[..., None] + gk
+from qdelta._call import Array, ArrayT, Call, Variant
+from qdelta.fla._evaluate import evaluate, evaluate_with_chunk_states
+from qdelta.fla._gates import beta_fields, decay_fields, require_bound, with_key_decay
+from qdelta.fla._options import CHUNK_SIZE, refuse, take_keywords
 
 
 def chunk_gated_delta_rule(
@@ -53,18 +23,27 @@ def chunk_gated_delta_rule(
     state_v_first: bool = False,
     cu_seqlens: Array | None = None,
     cu_seqlens_cpu: Array | None = None,
+    chunk_indices: Array | None = None,
     cp_context: Any = None,
+    return_intermediate_states: bool = False,
+    disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
     **kwargs: Any,
-) -> tuple[ArrayT, Any]:
+) -> tuple[Any, ...]:
     """Gated DeltaNet. `use_gate_in_kernel`, `A_log` and `dt_bias` come as keywords."""
     refuse(cp_context=cp_context)
     in_kernel = kwargs.pop("use_gate_in_kernel", False)
     gates = decay_fields(g, in_kernel, kwargs.pop("A_log", None), kwargs.pop("dt_bias", None))
     gates |= beta_fields(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    return _run(
-        q, k, v, gates, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
-        cu_seqlens, "auto", state_v_first, kwargs,
+    chunk = kwargs.get("chunk_size", CHUNK_SIZE)
+    call = Call(
+        q, k, v, initial_state=initial_state, cu_seqlens=cu_seqlens, scale=scale,
+        l2norm=use_qk_l2norm_in_kernel, state_layout=take_keywords(kwargs, state_v_first), **gates,
     )  # fmt: skip
+    if return_intermediate_states:
+        return evaluate_with_chunk_states(call, output_final_state, chunk)
+    return evaluate(call, output_final_state)
 
 
 def fused_recurrent_gated_delta_rule(
@@ -90,16 +69,15 @@ def fused_recurrent_gated_delta_rule(
 ) -> tuple[ArrayT, Any]:
     """Gated DeltaNet, token by token. `gk` is a decay per key, on top of `g`."""
     refuse(gv=gv)
-    if gk is not None:
-        if use_gate_in_kernel:
-            raise NotImplementedError("qdelta.fla does not implement gk with use_gate_in_kernel")
-        g = gk if g is None else _total_decay(g, gk)
     gates = decay_fields(g, use_gate_in_kernel, A_log, dt_bias)
+    gates = gates if gk is None else with_key_decay(gates, gk)
     gates |= beta_fields(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    return _run(
-        q, k, v, gates, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
-        cu_seqlens, "recurrent", state_v_first, kwargs,
+    call = Call(
+        q, k, v, initial_state=initial_state, cu_seqlens=cu_seqlens, scale=scale,
+        l2norm=use_qk_l2norm_in_kernel, state_layout=take_keywords(kwargs, state_v_first),
+        method="recurrent", **gates,
     )  # fmt: skip
+    return evaluate(call, output_final_state)
 
 
 def chunk_delta_rule(
@@ -117,10 +95,11 @@ def chunk_delta_rule(
 ) -> tuple[ArrayT, Any]:
     """DeltaNet."""
     gates = beta_fields(beta, v)
-    return _run(
-        q, k, v, gates, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
-        cu_seqlens, "auto", keywords=kwargs,
+    call = Call(
+        q, k, v, initial_state=initial_state, cu_seqlens=cu_seqlens, scale=scale,
+        l2norm=use_qk_l2norm_in_kernel, state_layout=take_keywords(kwargs), **gates,
     )  # fmt: skip
+    return evaluate(call, output_final_state)
 
 
 def fused_recurrent_delta_rule(
@@ -136,10 +115,11 @@ def fused_recurrent_delta_rule(
 ) -> tuple[ArrayT, Any]:
     """DeltaNet, token by token."""
     gates = beta_fields(beta, v)
-    return _run(
-        q, k, v, gates, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
-        cu_seqlens, "recurrent",
+    call = Call(
+        q, k, v, initial_state=initial_state, cu_seqlens=cu_seqlens, scale=scale,
+        l2norm=use_qk_l2norm_in_kernel, method="recurrent", **gates,
     )  # fmt: skip
+    return evaluate(call, output_final_state)
 
 
 def chunk_kda(
@@ -163,19 +143,24 @@ def chunk_kda(
     cu_seqlens: Array | None = None,
     cu_seqlens_cpu: Array | None = None,
     cp_context: Any = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
     **kwargs: Any,
-) -> tuple[ArrayT, Any]:
+) -> tuple[Any, ...]:
     """Kimi Delta Attention: Gated DeltaNet with a decay per key."""
-    refuse(cp_context=cp_context, return_intermediate_states=return_intermediate_states)
-    if safe_gate and use_gate_in_kernel and lower_bound is None:
-        raise bad("lower_bound", "a number, with safe_gate and use_gate_in_kernel", "none")
+    refuse(cp_context=cp_context)
+    require_bound(safe_gate and use_gate_in_kernel, lower_bound)
     a_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
     gates = decay_fields(g, use_gate_in_kernel, a_log, dt_bias, lower_bound)
     gates |= beta_fields(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    return _run(
-        q, k, v, gates, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
-        cu_seqlens, "auto", state_v_first, kwargs,
+    chunk = kwargs.get("chunk_size", CHUNK_SIZE)
+    call = Call(
+        q, k, v, initial_state=initial_state, cu_seqlens=cu_seqlens, scale=scale,
+        l2norm=use_qk_l2norm_in_kernel, state_layout=take_keywords(kwargs, state_v_first), **gates,
     )  # fmt: skip
+    if return_intermediate_states:
+        return evaluate_with_chunk_states(call, output_final_state, chunk)
+    return evaluate(call, output_final_state)
 
 
 def fused_recurrent_kda(
@@ -201,10 +186,12 @@ def fused_recurrent_kda(
     """Kimi Delta Attention, token by token."""
     gates = decay_fields(g, use_gate_in_kernel, A_log, dt_bias, lower_bound)
     gates |= beta_fields(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    return _run(
-        q, k, v, gates, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
-        cu_seqlens, "recurrent", state_v_first, kwargs,
+    call = Call(
+        q, k, v, initial_state=initial_state, cu_seqlens=cu_seqlens, scale=scale,
+        l2norm=use_qk_l2norm_in_kernel, state_layout=take_keywords(kwargs, state_v_first),
+        method="recurrent", **gates,
     )  # fmt: skip
+    return evaluate(call, output_final_state)
 
 
 def chunk_qdelta_rule(
@@ -227,11 +214,13 @@ def chunk_qdelta_rule(
     It computes the paper's recurrence, which their kernel does not. To reproduce a model that was
     trained with theirs, pass `variant="transposed-gram"`.
     """
-    gates = {"g": g, "beta": beta, "lam": lq, "rule": "qdelta", "variant": variant}
-    return _run(
-        q, k, v, gates, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
-        cu_seqlens, "auto",
+    gates: dict[str, Any] = {"g": g, "beta": beta, "lam": lq}
+    gates |= {"rule": "qdelta", "variant": variant}
+    call = Call(
+        q, k, v, initial_state=initial_state, cu_seqlens=cu_seqlens, scale=scale,
+        l2norm=use_qk_l2norm_in_kernel, **gates,
     )  # fmt: skip
+    return evaluate(call, output_final_state)
 
 
 def fused_recurrent_qdelta_rule(
@@ -248,8 +237,9 @@ def fused_recurrent_qdelta_rule(
     cu_seqlens: Array | None = None,
 ) -> tuple[ArrayT, Any]:
     """Q-Delta, token by token."""
-    gates = {"g": g, "beta": beta, "lam": lq, "rule": "qdelta"}
-    return _run(
-        q, k, v, gates, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
-        cu_seqlens, "recurrent",
+    gates: dict[str, Any] = {"g": g, "beta": beta, "lam": lq, "rule": "qdelta"}
+    call = Call(
+        q, k, v, initial_state=initial_state, cu_seqlens=cu_seqlens, scale=scale,
+        l2norm=use_qk_l2norm_in_kernel, method="recurrent", **gates,
     )  # fmt: skip
+    return evaluate(call, output_final_state)

@@ -1,0 +1,109 @@
+"""Runs a Call, and gives the results in FLA's forms."""
+
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from qdelta._call import Call, Keywords, bad, result_shapes
+from qdelta._kernels import advance, backend_of, run
+from qdelta.fla._gates import zeros
+
+_PER_TOKEN = ("q", "k", "v", "g", "beta", "lam", "x", "a", "beta_logit")
+
+
+def _each_per_token(call: Call, change: Callable[[Any], Any]) -> Call:
+    given = [name for name in _PER_TOKEN if getattr(call, name) is not None]
+    return call._replace(**{name: change(getattr(call, name)) for name in given})
+
+
+def _reversed(call: Call) -> Call:
+    """Tokens last to first. Packed sequences then come last to first too."""
+    flip = backend_of(call.q).flip
+    call = _each_per_token(call, lambda tensor: flip(tensor, 1))
+    if call.cu_seqlens is None:
+        return call
+    state = None if call.initial_state is None else flip(call.initial_state, 0)
+    return call._replace(initial_state=state, cu_seqlens=call.q.shape[1] - flip(call.cu_seqlens, 0))
+
+
+def deliver(result: Any, dtype: Any, out: Any) -> Any:
+    """The output in `out` if that is given, and otherwise in this type."""
+    if out is None:
+        return result if result.dtype == dtype else backend_of(result).cast(result, dtype)
+    if backend_of(out) is not backend_of(result) or out.shape != result.shape:
+        raise bad("out", f"an array like v, of {list(result.shape)}", list(out.shape))
+    out[...] = result
+    return out
+
+
+def evaluate(
+    call: Call, output_final_state: bool, reverse: bool = False, out: Any = None
+) -> tuple[Any, Any]:
+    """The output, in q's type as FLA has it, and the final state or None."""
+    result, state = run(_reversed(call) if reverse else call, bool(output_final_state))
+    if reverse:
+        flip = backend_of(result).flip
+        result = flip(result, 1)
+        if state is not None and call.cu_seqlens is not None:
+            state = flip(state, 0)
+    return deliver(result, call.q.dtype, out), state
+
+
+def _states_before_chunks(call: Call, state: Any, out: Any, chunk: int) -> Any:
+    """Continues `state` over a batch that is not packed, and writes its output to `out`."""
+    tokens = call.q.shape[1]
+    states = zeros(state, (len(state), tokens // chunk + 1, *state.shape[1:]))
+    states[:, 0] = state
+    keywords = {name: getattr(call, name) for name in Keywords.__optional_keys__}
+    snapshots = states[:, 1:] if tokens >= chunk else None
+    advance(
+        state,
+        call.q,
+        call.k,
+        call.v,
+        snapshots=snapshots,
+        snapshot_every=chunk,
+        out=out,
+        **keywords,
+    )
+    return backend_of(state).cast(states[:, : -(-tokens // chunk)], call.k.dtype)
+
+
+def _checked_bounds(call: Call) -> list[int]:
+    bounds: list[int] = call.cu_seqlens.tolist()
+    rows, tokens = call.q.shape[:2]
+    if rows != 1 or len(bounds) < 2 or bounds[0] or bounds[-1] > tokens or bounds != sorted(bounds):
+        raise bad("cu_seqlens", f"bounds that rise from 0 to {tokens}, with B = 1", bounds)
+    return bounds
+
+
+def evaluate_with_chunk_states(
+    call: Call, output_final_state: bool, chunk: int
+) -> tuple[Any, Any, Any]:
+    """As `evaluate`, and the state before each chunk of each sequence: [B, chunks, Hv, K, V]."""
+    library = backend_of(call.q).library
+    if any(getattr(field, "requires_grad", False) for field in call) and library.is_grad_enabled():
+        raise bad(
+            "return_intermediate_states", "a call under torch.no_grad()", "one with gradients"
+        )
+    if not isinstance(chunk, int) or chunk < 1:
+        raise bad("chunk_size", "1 or more", chunk)
+    out_shape, state_shape = result_shapes(call)
+    state = zeros(call.v, state_shape)
+    if call.initial_state is not None:
+        if call.initial_state.shape != state_shape:
+            raise bad("initial_state", str(list(state_shape)), list(call.initial_state.shape))
+        state = state + call.initial_state
+    out = backend_of(call.q).cast(zeros(call.v, out_shape), call.v.dtype)
+    if call.cu_seqlens is None:
+        states = _states_before_chunks(call, state, out, chunk)
+    else:
+        # One by one, as snapshots of them all would each take as much memory as the longest's.
+        parts = []
+        for n, (begin, end) in enumerate(itertools.pairwise(_checked_bounds(call))):
+            span = (slice(None), slice(begin, end))
+            one = _each_per_token(call._replace(cu_seqlens=None), operator.itemgetter(span))
+            parts.append(_states_before_chunks(one, state[n : n + 1], out[span], chunk))
+        states = library.concatenate(parts, 1)
+    return deliver(out, call.q.dtype, None), state if output_final_state else None, states
