@@ -20,7 +20,7 @@ python=$venv/bin/python
 cd "$root"
 
 make_venv() {
-  local base=${PYTHON:-python3} wanted
+  local base=${PYTHON:-python3}
   local probe='import ensurepip, os, sysconfig, tomllib
 assert os.path.exists(sysconfig.get_path("include") + "/Python.h")'
   if ! "$base" -c "$probe" 2>/dev/null; then
@@ -28,12 +28,11 @@ assert os.path.exists(sysconfig.get_path("include") + "/Python.h")'
     echo "Name such an interpreter in PYTHON." >&2
     exit 0
   fi
-  wanted=$("$base" -c 'import tomllib
-print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["dev"], sep="\n")')
-  if [[ ! -x $python || $wanted != "$(cat "$venv/installed.txt" 2>/dev/null)" ]]; then
+  if [[ ! -x $python ]] || ! cmp -s pyproject.toml "$venv/installed.toml"; then
     "$base" -m venv "$venv"
-    "$python" -m pip install --quiet --no-compile --requirement <(echo "$wanted")
-    echo "$wanted" >"$venv/installed.txt"
+    "$python" -m pip install --quiet 'pip>=25.1' # for --group
+    "$python" -m pip install --quiet --no-compile --group dev
+    cp pyproject.toml "$venv/installed.toml"
   fi
 }
 
