@@ -7,7 +7,7 @@ from qdelta import _native, fla
 from qdelta._check import Report, Support, assert_correct, check
 from qdelta._kernels import advance, backward, forward
 from qdelta._native import Error, has_cuda, instruction_set
-from qdelta._patch import Patch, patch_transformers, unpatch_transformers
+from qdelta._patch import Patch, patch_fla, patch_transformers, unpatch_fla, unpatch_transformers
 from qdelta._trace import Trace, trace
 
 __version__ = _native.version
@@ -26,8 +26,10 @@ __all__ = [
     "forward",
     "has_cuda",
     "instruction_set",
+    "patch_fla",
     "patch_transformers",
     "trace",
+    "unpatch_fla",
     "unpatch_transformers",
 ]
 

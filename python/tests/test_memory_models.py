@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
+from small_models import DELTA_RULES, build
 from support import assert_near
-from test_transformers import SETTINGS, build
 
 import qdelta
 from qdelta import memory
@@ -20,7 +20,7 @@ def hidden(*shape):
     return torch.randn(*shape, 16, dtype=torch.float64)
 
 
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("name", DELTA_RULES)
 @torch.no_grad()
 def test_transformers_models_are_recorded_and_changed_by_layer(name):
     model, ids = build(name), torch.randint(1, 64, (2, 20))
@@ -75,12 +75,13 @@ def test_a_prompt_and_its_decode_steps_are_one_run(packed):
     assert_near(cache.state, whole[0].states(), 1e-12)
 
 
-def test_generation_is_followed():
-    model, ids = build("qwen3_5_text"), torch.randint(1, 64, (1, 9))
+@pytest.mark.parametrize("name", DELTA_RULES)
+def test_generation_is_followed(name):
+    model, ids = build(name), torch.randint(1, 64, (1, 9))
     edit = memory.Block(range(8, 11), "value", layer=0)
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     with memory.intervene(model, edit) as recording:
-        made = model.generate(ids, max_new_tokens=5, **options)
+        made = model.generate(ids, max_new_tokens=5, eos_token_id=None, **options)
     with memory.intervene(model, edit):
         assert_near(torch.stack(made.logits, 1), model(made.sequences).logits[:, 8:13], 2e-5)
     assert len(recording[0].head(0)) == 13
@@ -133,10 +134,11 @@ def test_what_cannot_be_followed_is_refused():
             layer(hidden(2, 1), cache)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text", "kimi_linear"])
+@pytest.mark.parametrize("name", DELTA_RULES)
 @torch.no_grad()
 def test_carriers_are_what_swapping_the_real_caches_gives(name):
-    model, recipient, question = build(name), list(range(1, 13)), [20, 21]
+    # Qwen4's n-grams keep their history in the recurrent layer's cache, and are no part of it.
+    model, recipient, question = build(name, ple_layer_ids=[]), list(range(1, 13)), [20, 21]
     donor = [*recipient[:9], 30, *recipient[10:]]
     own, given = (model(torch.tensor([ids])).past_key_values for ids in (recipient, donor))
 

@@ -14,7 +14,7 @@ from support import make_case
 
 import qdelta
 from qdelta import memory
-from qdelta.memory import _progress, plots
+from qdelta.memory import _study, plots
 from qdelta.memory.experiment import _model, _report, _runs, _task
 from qdelta.nn import QDelta
 
@@ -105,12 +105,12 @@ def test_choices_limit_the_answers():
 
 
 def test_a_long_sweep_shows_progress(monkeypatch, capsys):
-    monkeypatch.setattr(_progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(_study, "_QUIET_SECONDS", 0)
     for shown in (True, False):
         study = memory.Study(Lookup(), progress=shown)
         grid = study.load_and_distance(lambda _, far: [source(0, far)], [2], [1, 5])
         assert grid == {(2, 1): (1, 1, 1), (2, 5): (1, 1, 1)}
-        assert ("recall: 2 of 2" in capsys.readouterr().err) == shown
+        assert ("recall: 100%" in capsys.readouterr().err) == shown
 
 
 @pytest.mark.parametrize(

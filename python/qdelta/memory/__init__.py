@@ -1,7 +1,7 @@
 """What a recurrent state remembers: each write's contribution, and interventions.
 
-`Run`, the edits and their geometry need only NumPy. What takes a model needs torch, and
-`qdelta.memory.plots` needs matplotlib.
+`Run`, the edits and their geometry need only NumPy. What takes a model needs torch, `Study` needs
+tqdm too, and `qdelta.memory.plots` needs matplotlib.
 """
 
 import importlib

@@ -1,11 +1,9 @@
 """Interventions, as values that say what to change and where."""
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+from typing import Any, NamedTuple, Protocol, get_args
 
 import numpy as np
 
@@ -14,16 +12,28 @@ from qdelta._native import MemoryHead
 from qdelta.memory._arguments import Values, at_least, doubles, index, integer, span
 from qdelta.memory._head import Write
 
-if TYPE_CHECKING:
-    from qdelta.memory._run import Run
 
-    Donor = Run | Mapping[int, Run]
+class EditedRun(Protocol):
+    """What an edit needs of a `Run`."""
+
+    _conv_size: int
+
+    @property
+    def sequences(self) -> int: ...
+
+    @property
+    def heads(self) -> int: ...
+
+    def _native_head(self, sequence: int, head: int) -> MemoryHead: ...
+
+
+Donor = EditedRun | Mapping[int, EditedRun]
 
 
 class Site(NamedTuple):
     """One state of a run, while edits are applied to it."""
 
-    run: Run
+    run: EditedRun
     sequence: int
     head: int
     native: MemoryHead

@@ -2,9 +2,11 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 from torch.nn import Module
+from tqdm.auto import tqdm
 
 from qdelta._call import bad
 from qdelta.memory import _hybrid, _layers
@@ -12,11 +14,17 @@ from qdelta.memory._arguments import Values, at_least, index
 from qdelta.memory._batch import Answers, Batch, Row, joined
 from qdelta.memory._conditions import Trial, checked_conditions
 from qdelta.memory._findings import Carriers, Effect, Screen
-from qdelta.memory._progress import Progress, counted
 from qdelta.memory._sources import Source, contexts_of
 from qdelta.memory._statistics import Estimate, bootstrap
 
 Heads = Sequence[tuple[int, int]]
+Item = TypeVar("Item")
+
+_QUIET_SECONDS = 2.0
+
+
+def _progress(label: str, items: Sequence[Item], shown: bool) -> "tqdm[Item]":
+    return tqdm(items, label, delay=_QUIET_SECONDS, disable=not shown)
 
 
 def _rows(sources: Sequence[Source], with_others: bool = False) -> list[Row]:
@@ -101,7 +109,7 @@ class Study:
         distances: Iterable[int],
     ) -> dict[tuple[int, int], Estimate]:
         """Recall on `make_sources(load, distance)`, by load and distance."""
-        cells = counted("recall", list(itertools.product(loads, distances)), self._progress)
+        cells = _progress("recall", list(itertools.product(loads, distances)), self._progress)
         return {cell: self._recall(make_sources(*cell), shown=False) for cell in cells}
 
     def carriers(
@@ -116,7 +124,7 @@ class Study:
             attention = _hybrid.attention_layers(self._model, recurrent)
         if not attention:
             raise bad("model", "a hybrid, with attention layers", "none that is known as one")
-        batches = counted("swapping caches", self._batches(_rows(sources)), self._progress)
+        batches = _progress("swapping caches", self._batches(_rows(sources)), self._progress)
         parts = [_hybrid.swap_caches(batch, recurrent, attention) for batch in batches]
         clean, *swapped = map(joined, zip(*parts, strict=True))
         state, kv, both = (answers.margin - clean.margin for answers in swapped)
@@ -131,7 +139,7 @@ class Study:
         return [Batch(self._model, rows[start : start + self._batch_size]) for start in starts]
 
     def _recall(self, sources: Sequence[Source], shown: bool) -> Estimate:
-        batches = counted("recall", self._batches(_rows(sources)), shown)
+        batches = _progress("recall", self._batches(_rows(sources)), shown)
         return self._estimate(joined(batch.ask()[0] for batch in batches).right)
 
     def _sweep(
@@ -140,14 +148,14 @@ class Study:
         """The clean answers, and those under each pair of a condition and its heads."""
         batches, rng = self._batches(rows), np.random.default_rng(self._seed)
         layers = {layer for _, heads in plans for layer, _ in heads}
-        progress = Progress(label, len(batches) * len(plans), self._progress)
         parts = []
-        for batch in batches:
-            trial = Trial(batch, layers, rng)
-            parts.append([trial.clean])
-            for plan in plans:
-                parts[-1].append(trial.under(*plan))
-                progress.advance()
+        with _progress(label, range(len(batches) * len(plans)), self._progress) as progress:
+            for batch in batches:
+                trial = Trial(batch, layers, rng)
+                parts.append([trial.clean])
+                for plan in plans:
+                    parts[-1].append(trial.under(*plan))
+                    progress.update()
         clean, *changed = map(joined, zip(*parts, strict=True))
         return clean, changed
 

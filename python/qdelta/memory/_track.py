@@ -26,7 +26,9 @@ def _joined(calls: list[Call], lengths: list[int]) -> Call:
     sizes = [torch.tensor([end - begin for _, begin, end in token_bounds(c)]) for c in calls]
     order = torch.cat([torch.repeat_interleave(size) for size in sizes]).argsort(stable=True)
     for name, parts in tensors.items():
-        tensors[name] = torch.cat([part.flatten(0, 1) for part in parts])[order][None]
+        # Padding may follow the last packed sequence.
+        used = [part.flatten(0, 1)[: size.sum()] for part, size in zip(parts, sizes, strict=True)]
+        tensors[name] = torch.cat(used)[order][None]
     return first._replace(**tensors, cu_seqlens=torch.tensor([0, *lengths]).cumsum(0))
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from tqdm.auto import tqdm
 
-from qdelta.memory._progress import Progress
 from qdelta.memory.experiment._measure import Result, measure
 from qdelta.memory.experiment._model import RecallModel, train
 
@@ -59,17 +59,15 @@ def _use_one_thread() -> None:
 
 
 def complete(jobs: list[Job], processes: int) -> None:
-    progress = Progress("models", len(jobs))
     _use_one_thread()
     if processes == 1:
-        for job in jobs:
+        for job in tqdm(jobs, "models", delay=2):
             job.result()
-            progress.advance()
         return
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _use_one_thread)
     try:
-        for future in as_completed([pool.submit(job.result) for job in jobs]):
+        futures = [pool.submit(job.result) for job in jobs]
+        for future in tqdm(as_completed(futures), "models", len(jobs), delay=2):
             future.result()
-            progress.advance()
     finally:
         pool.shutdown(cancel_futures=True)

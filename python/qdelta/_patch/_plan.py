@@ -1,0 +1,32 @@
+"""What a patch will replace, and what it tells the user."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+Function = Callable[..., Any]
+
+#: The calls that qdelta has served in this process, by library.
+served: Counter[str] = Counter()
+_warned: set[str] = set()
+
+
+@dataclass
+class Plan:
+    version: str  #: the library's
+    #: The stock function and ours, by the module and the name under which layers look it up.
+    replacements: dict[tuple[ModuleType, str], tuple[Function, Function]] = field(
+        default_factory=dict
+    )
+    models: set[str] = field(default_factory=set)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+def warn_once(message: str) -> None:
+    """Python's own record of warnings is cleared whenever a library changes a filter."""
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
