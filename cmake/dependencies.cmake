@@ -11,7 +11,7 @@ function(qdelta_missing name)
     "Install it, or add the folder that it is installed in to CMAKE_PREFIX_PATH.")
 endfunction()
 
-# qdelta_require(NAME...) defines qdelta::NAME for eigen, xsimd, json or cli11.
+# qdelta_require(NAME...) defines qdelta::NAME for eigen, xsimd, json, cli11 or dlpack.
 function(qdelta_require)
   foreach(name IN LISTS ARGN)
     qdelta_find_headers(${name})

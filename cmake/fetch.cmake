@@ -14,6 +14,9 @@ set(qdelta_source_json "^nlohmann-json3-dev$"
 set(qdelta_source_cli11 "^libcli11-dev$"
   https://github.com/CLIUtils/CLI11/archive/v2.7.2.tar.gz
   46eef3101da70852ec7af026e09d485ccee81813331c8c6052d39344443b83da)
+set(qdelta_source_dlpack "^libdlpack-dev$"
+  https://github.com/dmlc/dlpack/archive/refs/tags/v1.3.tar.gz
+  f3d567f885f6c142183afc91a58873b31d0e0b36faa2e45c232b98c74596404f)
 set(qdelta_source_Catch2 "^(catch2|libcatch2-dev)$"
   https://github.com/catchorg/Catch2/archive/v3.16.0.tar.gz
   0957cae5821b17ce07f0833aaa52b5137643a8382203221f363a8303c109af34)

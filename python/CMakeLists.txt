@@ -4,11 +4,12 @@ find_package(Python 3.11 REQUIRED
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
+qdelta_require(dlpack)
 
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(qdelta_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(qdelta_python PRIVATE
-  qdelta::qdelta qdelta_runtime $<TARGET_NAME_IF_EXISTS:qdelta_cuda>)
+  qdelta::qdelta qdelta::dlpack qdelta_runtime $<TARGET_NAME_IF_EXISTS:qdelta_cuda>)
 qdelta_set_warnings(qdelta_python)
 set_target_properties(qdelta_python PROPERTIES OUTPUT_NAME _native
   UNITY_BUILD ON UNITY_BUILD_MODE GROUP)

@@ -2,6 +2,7 @@
 // __dlpack__ method, which it calls, takes longer than a whole small call does here.
 #include "arrays.hpp"
 
+#include <dlpack/dlpack.h>
 #include <nanobind/ndarray.h>
 
 #include <array>
@@ -9,6 +10,8 @@
 #include <memory>
 #include <optional>
 #include <string>
+
+#include "gil.hpp"
 
 namespace qdelta::python {
 namespace {
@@ -28,30 +31,35 @@ struct ArrayInterface {
   void* data;
 };
 
-/// DLPack's table of C functions, as far as it is used. An array type offers it in a capsule.
-struct ExchangeApi {
-  static constexpr std::uint32_t kMajor = 1;
-
-  std::uint32_t major;
-  std::uint32_t minor;
-  const void* older_version;
+#if DLPACK_MAJOR_VERSION * 100 + DLPACK_MINOR_VERSION < 102
+/// The table of C functions that an array type offers, which dlpack.h has from 1.2 on.
+struct DLPackExchangeAPI {
+  struct {
+    struct {
+      std::uint32_t major, minor;
+    } version;
+    const void* prev_api;
+  } header;
   void (*unused[3])();
-  int (*describe)(PyObject* array, nb::dlpack::dltensor* description);  ///< may be null
+  int (*dltensor_from_py_object_no_sync)(void* array, DLTensor* description);
 };
+#endif
+using Describe = decltype(DLPackExchangeAPI::dltensor_from_py_object_no_sync);
 
 /// Unlike isinstance, it never calls into Python.
 bool has_type(nb::handle object, nb::handle type) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
 }
 
-bool is_torch(nb::handle array) {
-  static nb::handle type;
-  if (!type.is_valid()) {
-    // Only a process that has imported torch can have its tensors.
-    const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
-    if (!torch.is_valid() || torch.is_none()) return false;
-  }
-  return has_type(array, imported(type, "torch", "Tensor"));
+/// `tensor.name()`, which may release the GIL.
+nb::object call_method(nb::handle tensor, nb::handle name) {
+  return sleeping_at_exit([&] { return tensor.attr(name)(); });
+}
+
+/// Whether the tensor's memory holds its negative, as that of `z.conj().imag` does.
+bool is_negated(nb::handle tensor) {
+  static const nb::handle kIsNeg = PyUnicode_InternFromString("is_neg");
+  return call_method(tensor, kIsNeg).is(Py_True);
 }
 
 std::string attribute_text(nb::handle object, const char* name) {
@@ -88,19 +96,19 @@ const Content& content_of(nb::handle capsule, const char* label) {
 }
 
 /// Null if torch has no such function. It takes a tenth as long as `to_dlpack`.
-auto find_torch_describe() -> decltype(ExchangeApi::describe) {
+Describe find_torch_describe() {
   const nb::object capsule = nb::getattr(nb::module_::import_("torch").attr("Tensor"),
                                          "__dlpack_c_exchange_api__", nb::none());
   constexpr const char* kLabel = "dlpack_exchange_api";
   if (PyCapsule_IsValid(capsule.ptr(), kLabel) == 0) return nullptr;
-  const auto& api = content_of<ExchangeApi>(capsule, kLabel);
-  return api.major == ExchangeApi::kMajor ? api.describe : nullptr;
+  const auto& api = content_of<DLPackExchangeAPI>(capsule, kLabel);
+  return api.header.version.major == 1 ? api.dltensor_from_py_object_no_sync : nullptr;
 }
 
 /// Describes a torch tensor, and returns what keeps the description valid.
-nb::object describe_torch(nb::handle tensor, nb::dlpack::dltensor& description) {
+nb::object describe_torch(nb::handle tensor, DLTensor& description) {
   // Not set by a static's initialiser, whose lock could deadlock with the GIL.
-  static std::optional<decltype(ExchangeApi::describe)> describe;
+  static std::optional<Describe> describe;
   if (!describe) describe = find_torch_describe();
   if (*describe != nullptr) {
     if ((*describe)(tensor.ptr(), &description) != 0) throw nb::python_error();
@@ -108,7 +116,7 @@ nb::object describe_torch(nb::handle tensor, nb::dlpack::dltensor& description) 
   }
   static nb::handle to_dlpack;
   nb::object capsule = imported(to_dlpack, "torch.utils.dlpack", "to_dlpack")(tensor);
-  description = content_of<nb::dlpack::dltensor>(capsule, "dltensor");
+  description = content_of<DLManagedTensor>(capsule, "dltensor").dl_tensor;
   return capsule;
 }
 
@@ -119,18 +127,40 @@ bool is_numpy(nb::handle array) {
   return has_type(array, imported(type, "numpy", "ndarray"));
 }
 
+bool is_torch(nb::handle array) {
+  static nb::handle type;
+  if (!type.is_valid()) {
+    // Only a process that has imported torch can have its tensors.
+    const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+    if (!torch.is_valid() || torch.is_none()) return false;
+  }
+  return has_type(array, imported(type, "torch", "Tensor"));
+}
+
 Arrays::Arrays() {
   constexpr std::size_t kUsualCount = 20;
   owners_.reserve(kUsualCount);
 }
 
-View Arrays::read(const char* name, nb::handle array) { return view_of(name, array, false); }
-
-MutableView Arrays::write(const char* name, nb::handle array) { return view_of(name, array, true); }
-
-MutableView Arrays::view_of(const char* name, nb::handle array, bool writable) {
+View Arrays::read(const char* name, nb::handle array) {
   if (array.is_none()) return {};
-  if (is_numpy(array)) return view_of_numpy(name, array, writable);
+  if (is_numpy(array)) return view_of_numpy(name, array, false);
+  if (is_torch(array) && is_negated(array)) {
+    return view_of_torch(name, call_method(array, nb::str("resolve_neg")));
+  }
+  return view_of(name, array);
+}
+
+MutableView Arrays::write(const char* name, nb::handle array) {
+  if (array.is_none()) return {};
+  if (is_torch(array) && is_negated(array)) {
+    throw Error(name, "a tensor that can be written", "one that torch negates lazily");
+  }
+  return view_of(name, array);
+}
+
+MutableView Arrays::view_of(const char* name, nb::handle array) {
+  if (is_numpy(array)) return view_of_numpy(name, array, true);
   if (is_torch(array)) return view_of_torch(name, array);
   throw Error(name, "a NumPy array or a torch tensor", nb::inst_name(array).c_str());
 }
@@ -160,7 +190,7 @@ MutableView Arrays::view_of_numpy(const char* name, nb::handle array, bool writa
 }
 
 MutableView Arrays::view_of_torch(const char* name, nb::handle tensor) {
-  nb::dlpack::dltensor from;
+  DLTensor from{};
   try {
     owners_.push_back(describe_torch(tensor, from));
   } catch (const nb::python_error& error) {
@@ -168,20 +198,18 @@ MutableView Arrays::view_of_torch(const char* name, nb::handle tensor) {
     throw Error(name, "a dense tensor in host or CUDA memory",
                 "one that torch cannot export: " + cause.substr(0, cause.find('\n')));
   }
-  using Code = nb::dlpack::dtype_code;
-  const auto code = static_cast<Code>(from.dtype.code);
+  const std::uint8_t code = from.dtype.code;
   const std::optional<DType> type =
-      code == Code::Bfloat
-          ? DType::bf16
-          : number_type(code == Code::Float, code == Code::Int, from.dtype.bits / 8);
+      code == kDLBfloat ? DType::bf16
+                        : number_type(code == kDLFloat, code == kDLInt, from.dtype.bits / 8);
   const Dims shape = dims_of(name, from.shape, from.ndim);
   MutableView view{static_cast<std::byte*>(from.data) + from.byte_offset,
                    known_type(name, tensor, type), shape,
                    from.strides != nullptr ? dims_of(name, from.strides, from.ndim)
                                            : detail::row_major_strides(shape)};
-  const int where = from.device.device_type;
-  if (where == nb::device::cpu::value || where == nb::device::cuda_host::value) return view;
-  if (where != nb::device::cuda::value) {
+  const DLDeviceType where = from.device.device_type;
+  if (where == kDLCPU || where == kDLCUDAHost) return view;
+  if (where != kDLCUDA) {
     throw Error(name, "host or CUDA memory", attribute_text(tensor, "device"));
   }
   if (cuda_device_ >= 0 && cuda_device_ != from.device.device_id) {
@@ -193,9 +221,8 @@ MutableView Arrays::view_of_torch(const char* name, nb::handle tensor) {
 
 nb::object to_numpy(Tensor tensor) {
   if (!tensor) return nb::none();
-  using Code = nb::dlpack::dtype_code;
   const DType type = tensor.dtype();
-  const Code code = type == DType::bf16 ? Code::UInt : is_floating(type) ? Code::Float : Code::Int;
+  const DLDataTypeCode code = type == DType::bf16 ? kDLUInt : is_floating(type) ? kDLFloat : kDLInt;
   std::array<std::size_t, kMaxRank> shape{};
   std::copy(tensor.shape().begin(), tensor.shape().end(), shape.begin());
   const auto rank = static_cast<std::size_t>(tensor.shape().rank());

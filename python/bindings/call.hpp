@@ -5,20 +5,36 @@
 #include <string>
 
 #include "arrays.hpp"
+#include "qdelta/core/gradients.hpp"
 #include "qdelta/core/state.hpp"
 
 namespace qdelta::python {
 
+/// Each argument is found by its Python name in the table of core/arguments.hpp.
 struct Call {
+  /// From the fields of a named tuple.
   explicit Call(const nb::tuple& fields);
+  /// And from `more`, by name. Here the arrays have to be all NumPy's or all torch's, because a
+  /// mixture would lose gradients without a word.
+  Call(const nb::tuple& fields, const nb::dict& more);
 
-  Arrays arrays;  ///< keeps the views alive, and takes more
-  nb::object v;   ///< the array itself, which new results take after
   Inputs inputs;
-  States states;  ///< with `initial` and `layout`
+  States states;
   Options options;
+  MutableView out{};
+  OutputGradients given{};
+  InputGradients wanted{};
+
+  // What only Python has.
   bool reference = false;  ///< the method is "reference"
   bool transposed_gram = false;
+  int threads = 0;
+  nb::handle out_dtype = Py_None;
+
+  Arrays arrays;  ///< keeps the views alive, and takes more
+  nb::handle q;   ///< the arrays themselves, which new ones take after
+  nb::handle v;
+  bool one_library = false;  ///< refuse an array that is not of q's library
 };
 
 /// The enumerator whose name `value` is, of `names` in their order.

@@ -1,13 +1,10 @@
 // The module, and its exception.
 #include "module.hpp"
 
-#include <string>
-#include <string_view>
-#include <utility>
 #include <vector>
 
+#include "qdelta/core/arguments.hpp"
 #include "qdelta/core/config.hpp"
-#include "qdelta/core/error.hpp"
 
 namespace qdelta::python {
 namespace {
@@ -17,37 +14,29 @@ std::vector<void (*)(nb::module_&)>& bindings() {
   return all;
 }
 
-/// The message, with each argument under the name that it has in Python.
-std::string with_python_names(std::string message) {
-  constexpr std::pair<std::string_view, std::string_view> kNames[] = {
-      {"log_decay", "g"}, {"lambda", "lam"}, {"raw.decay", "alpha"}, {"raw.", ""}};
-  for (const auto& [from, to] : kNames) {
-    for (auto at = message.find(from); at != std::string::npos; at = message.find(from, at)) {
-      message.replace(at, from.size(), to);
-    }
-  }
-  return message;
-}
+PyObject* error_type = nullptr;
 
 void bind_error(nb::module_& module) {
-  PyObject* type = PyErr_NewExceptionWithDoc(
+  error_type = PyErr_NewExceptionWithDoc(
       "qdelta.Error", "A bad argument, which the message names. Nothing has been written.",
       PyExc_ValueError, nullptr);
-  if (type == nullptr) throw nb::python_error();
-  module.attr("Error") = nb::steal(type);
-  nb::register_exception_translator(
-      [](const std::exception_ptr& thrown, void* error_type) {
-        try {
-          std::rethrow_exception(thrown);
-        } catch (const Error& error) {
-          PyErr_SetString(static_cast<PyObject*>(error_type),
-                          with_python_names(error.what()).c_str());
-        }
-      },
-      type);
+  if (error_type == nullptr) throw nb::python_error();
+  module.attr("Error") = nb::handle(error_type);
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      PyErr_SetString(error_type, detail::message_in(&detail::Argument::python, error).c_str());
+    }
+  });
 }
 
 }  // namespace
+
+void raise_error(const std::string& message) {
+  PyErr_SetString(error_type, message.c_str());
+  throw nb::python_error();
+}
 
 Binding::Binding(void (*bind)(nb::module_&)) { bindings().push_back(bind); }
 

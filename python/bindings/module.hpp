@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <string>
+
 namespace qdelta::python {
 
 namespace nb = nanobind;
@@ -11,6 +13,9 @@ namespace nb = nanobind;
 struct Binding {
   explicit Binding(void (*bind)(nb::module_&));
 };
+
+/// Raises `qdelta.Error`. A C++ `Error` becomes one by itself, with Python's names in it.
+[[noreturn]] void raise_error(const std::string& message);
 
 /// `module.name`, looked up once and kept for the life of the process.
 inline nb::handle imported(nb::handle& kept, const char* module, const char* name) {

@@ -1,26 +1,25 @@
 // Whether torch tensors can go to the kernels without the dispatcher.
-#include "module.hpp"
+#include "arrays.hpp"
 
 namespace qdelta::python {
 namespace {
 
-/// Each is None, or has one of `types` exactly, needs no gradient if `recording`, and is not
-/// negated lazily. The same loop in Python takes twice as long.
-bool are_plain(const nb::tuple& tensors, const nb::tuple& types, bool recording) {
+/// For the tensors among `values`: None if one has none of `plain_types` exactly, and else whether
+/// one needs a gradient. The same loop in Python takes several times as long.
+nb::object need_gradient(const nb::tuple& values, const nb::tuple& plain_types, bool recording) {
   static const nb::handle kRequiresGrad = PyUnicode_InternFromString("requires_grad");
-  static const nb::handle kIsNeg = PyUnicode_InternFromString("is_neg");
-  for (const nb::handle tensor : tensors) {
-    if (tensor.is_none()) continue;
-    bool known = false;
-    for (const nb::handle type : types) known = known || tensor.type().is(type);
-    if (!known || (recording && tensor.attr(kRequiresGrad).is(Py_True)) ||
-        tensor.attr(kIsNeg)().is(Py_True))
-      return false;
+  bool needed = false;
+  for (const nb::handle value : values) {
+    if (value.is_none() || !is_torch(value)) continue;
+    bool plain = false;
+    for (const nb::handle type : plain_types) plain = plain || value.type().is(type);
+    if (!plain) return nb::none();
+    needed = needed || (recording && value.attr(kRequiresGrad).is(Py_True));
   }
-  return true;
+  return nb::bool_(needed);
 }
 
-const Binding kPlain([](nb::module_& module) { module.def("are_plain", are_plain); });
+const Binding kPlain([](nb::module_& module) { module.def("need_gradient", need_gradient); });
 
 }  // namespace
 }  // namespace qdelta::python

@@ -3,13 +3,82 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "gil.hpp"
 #include "qdelta/core/overlap.hpp"
 
 namespace qdelta::python {
 namespace {
 
-/// Touching a new tensor in pages of 4 KiB takes a fifth as long as computing it. NumPy asks for
-/// huge pages by itself, and torch does not. Only a hint.
+/// In the type of `like` if `dtype` is None.
+template <class... Sizes>
+nb::object new_tensor(nb::handle like, nb::handle dtype, Sizes... sizes) {
+  static nb::handle type, new_empty;
+  if (!new_empty.is_valid()) {
+    new_empty = nb::getattr(imported(type, "torch", "Tensor"), "new_empty").release();
+  }
+  return sleeping_at_exit([&] {
+    return dtype.is_none() ? new_empty(like, sizes...)
+                           : new_empty(like, sizes..., nb::arg("dtype") = dtype);
+  });
+}
+
+nb::object new_array(nb::handle like, nb::handle dtype, const Dims& s) {
+  if (!is_numpy(like)) return new_tensor(like, dtype, s[0], s[1], s[2], s[3]);
+  static nb::handle empty;
+  return imported(empty, "numpy", "empty")(
+      nb::make_tuple(s[0], s[1], s[2], s[3]),
+      dtype.is_none() ? nb::getattr(like, "dtype") : nb::borrow(dtype));
+}
+
+[[noreturn]] void refuse_out_dtype(const Call& call) {
+  throw Error("out_dtype",
+              std::string("float64, float32, float16 or bfloat16, as a type of ") +
+                  (is_numpy(call.v) ? "NumPy" : "torch"),
+              nb::repr(call.out_dtype).c_str());
+}
+
+}  // namespace
+
+nb::object new_output(Call& call) {
+  const Dims shape = call.inputs.shape().output();
+  nb::object array;
+  try {
+    array = new_array(call.v, call.out_dtype, shape);
+    call.out = call.arrays.view_of("out", array);
+  } catch (const nb::python_error& error) {
+    if (call.out_dtype.is_none() || !error.matches(PyExc_TypeError)) throw;
+    refuse_out_dtype(call);
+  } catch (const Error&) {
+    if (call.out_dtype.is_none()) throw;
+    refuse_out_dtype(call);
+  }
+  if (!call.out_dtype.is_none() && !is_floating(call.out.dtype)) refuse_out_dtype(call);
+  prefer_huge_pages(call.out);
+  return array;
+}
+
+nb::object new_state(Call& call) {
+  const bool wide = call.inputs.v.dtype == DType::f64 || call.states.initial.dtype == DType::f64;
+  const bool numpy = is_numpy(call.v);
+  static nb::handle types[2][2];
+  const nb::handle dtype =
+      call.inputs.v.dtype == (wide ? DType::f64 : DType::f32)
+          ? Py_None
+          : imported(types[numpy][wide], numpy ? "numpy" : "torch", wide ? "float64" : "float32");
+  nb::object array = new_array(call.v, dtype, state_shape(call.inputs.shape(), call.states.layout));
+  call.states.final = call.arrays.view_of("final_state", array);
+  prefer_huge_pages(call.states.final);
+  return array;
+}
+
+void* new_bytes(Call& call, Index count) {
+  // Views have no type of one byte.
+  static nb::handle word;
+  const nb::object words =
+      new_tensor(call.v, imported(word, "torch", "int64"), detail::round_up(count, 8) / 8);
+  return call.arrays.view_of("workspace", words).data;
+}
+
 void prefer_huge_pages([[maybe_unused]] const View& view) {
 #ifdef MADV_HUGEPAGE
   constexpr Index kLargeBytes = 4 << 20;
@@ -19,46 +88,6 @@ void prefer_huge_pages([[maybe_unused]] const View& view) {
   const Index length = detail::max_of(range.first + range.length - first, 0);
   madvise(reinterpret_cast<void*>(first), static_cast<std::size_t>(length), MADV_HUGEPAGE);
 #endif
-}
-
-/// `type` is that of v, f32 or f64.
-Result new_result(Call& call, const char* name, const Dims& s, DType type) {
-  const nb::handle v = call.v;
-  const bool as_v = type == call.inputs.v.dtype;
-  const char* type_name = type == DType::f64 ? "float64" : "float32";
-  if (is_numpy(v)) {
-    static nb::handle empty;
-    const nb::object dtype = as_v ? nb::getattr(v, "dtype") : nb::str(type_name);
-    const nb::object array =
-        imported(empty, "numpy", "empty")(nb::make_tuple(s[0], s[1], s[2], s[3]), dtype);
-    return {array, call.arrays.write(name, array)};
-  }
-  static nb::handle new_empty, single, wide;
-  if (!new_empty.is_valid())
-    new_empty = nb::getattr(nb::module_::import_("torch").attr("Tensor"), "new_empty").release();
-  const nb::handle dtype = imported(type == DType::f64 ? wide : single, "torch", type_name);
-  const nb::object tensor = as_v ? new_empty(v, s[0], s[1], s[2], s[3])
-                                 : new_empty(v, s[0], s[1], s[2], s[3], nb::arg("dtype") = dtype);
-  const MutableView view = call.arrays.write(name, tensor);
-  prefer_huge_pages(view);
-  return {tensor, view};
-}
-
-const Binding kPages([](nb::module_& module) {
-  module.def("prefer_huge_pages",
-             [](nb::handle tensor) { prefer_huge_pages(Arrays().read("tensor", tensor)); });
-});
-
-}  // namespace
-
-Result new_output(Call& call) {
-  return new_result(call, "out", call.inputs.shape().output(), call.inputs.v.dtype);
-}
-
-Result new_state(Call& call) {
-  const bool wide = call.inputs.v.dtype == DType::f64 || call.states.initial.dtype == DType::f64;
-  return new_result(call, "final_state", state_shape(call.inputs.shape(), call.states.layout),
-                    wide ? DType::f64 : DType::f32);
 }
 
 }  // namespace qdelta::python

@@ -1,20 +1,23 @@
-// New arrays for a call's results. Making them in Python would cost as much as a small call.
+// New arrays for a call. Making them in Python would cost as much as a small call.
 #pragma once
 
 #include "call.hpp"
 
 namespace qdelta::python {
 
-/// An uninitialised array of v's kind and on its device, and a view of it.
-struct Result {
-  nb::object array;
-  MutableView view;
-};
+// Each is uninitialised, of v's library and on its device.
 
-/// In v's type.
-Result new_output(Call& call);
+/// Sets `call.out`, in `out_dtype` or else in v's type.
+nb::object new_output(Call& call);
 
-/// In f32, or in f64 if v or the initial state is.
-Result new_state(Call& call);
+/// Sets `call.states.final`, in f32, or in f64 if v or the initial state is.
+nb::object new_state(Call& call);
+
+/// Bytes from torch's allocator, which live as long as `call`.
+void* new_bytes(Call& call, Index count);
+
+/// Touching a new tensor in pages of 4 KiB takes a fifth as long as computing it. NumPy asks for
+/// huge pages by itself, and torch does not. Only a hint.
+void prefer_huge_pages(const View& view);
 
 }  // namespace qdelta::python

@@ -1,5 +1,6 @@
 // The theory's trace, as arrays.
 #include "call.hpp"
+#include "gil.hpp"
 #include "qdelta/theory.hpp"
 
 namespace qdelta::python {
@@ -9,7 +10,7 @@ nb::dict trace_arrays(const nb::tuple& fields) {
   const Call call(fields);
   Trace traced;
   {
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     traced = qdelta::trace(call.inputs, call.states);
   }
   nb::dict arrays;

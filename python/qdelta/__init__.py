@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 from qdelta import _native, fla
 from qdelta._check import Report, Support, assert_correct, check
+from qdelta._explain import KernelReport, explain
 from qdelta._kernels import advance, backward, forward
-from qdelta._native import Error, has_cuda, instruction_set
+from qdelta._native import Error, SlowKernelWarning, has_cuda, instruction_set
 from qdelta._patch import Patch, patch_fla, patch_transformers, unpatch_fla, unpatch_transformers
 from qdelta._trace import Trace, trace
 
@@ -14,14 +15,17 @@ __version__ = _native.version
 
 __all__ = [
     "Error",
+    "KernelReport",
     "Patch",
     "Report",
+    "SlowKernelWarning",
     "Support",
     "Trace",
     "advance",
     "assert_correct",
     "backward",
     "check",
+    "explain",
     "fla",
     "forward",
     "has_cuda",
@@ -36,11 +40,13 @@ __all__ = [
 if TYPE_CHECKING:
     from qdelta import distributed as distributed
     from qdelta import nn as nn
+    from qdelta import onnx as onnx
     from qdelta import ops as ops
+    from qdelta import serving as serving
 else:
 
     def __getattr__(name):
         """Imports the modules that may need torch on first use."""
-        if name in ("distributed", "memory", "nn", "ops"):
+        if name in ("distributed", "memory", "nn", "onnx", "ops", "serving"):
             return importlib.import_module(f"qdelta.{name}")
         raise AttributeError(f"module 'qdelta' has no attribute {name!r}")

@@ -1,7 +1,9 @@
 """The arguments of one run of the recurrence, in the form that the extension reads."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict, TypeVar
 
+from qdelta import _native
 from qdelta._native import Error
 
 Rule = Literal["auto", "linear", "deltanet", "gdn", "qdelta"]
@@ -22,7 +24,7 @@ ArrayT = TypeVar("ArrayT", bound=Array)
 
 
 class Call(NamedTuple):
-    """See `qdelta.forward`. bindings/call.cpp reads the fields by position."""
+    """See `qdelta.forward`. The extension finds each field by its name in core/arguments.hpp."""
 
     q: Any
     k: Any
@@ -51,17 +53,18 @@ class Call(NamedTuple):
     beta_logit: Any = None
     lam_logit: Any = None
     beta_max: float = 1.0
+    lower_bound: float | None = None
+
+    out_dtype: Any = None
+    batch_invariant: bool = False
 
 
-# Parts of a Call, for `fields`.
-DIFFERENTIABLE = slice(0, 8)
-TENSORS = slice(0, 9)
-OPTIONS = slice(9, 18)
-RAW_GATES = slice(18, 24)
-
-
-def fields(call: tuple[Any, ...], part: slice) -> tuple[Any, ...]:
-    return call[part]
+# Names of the fields that hold arrays, by their traits in the table of arguments.
+TENSORS = tuple(name for name in Call._fields if name in _native.tensors)
+DIFFERENTIABLE = tuple(name for name in TENSORS if name in _native.differentiable)
+PER_TOKEN = tuple(name for name in TENSORS if name in _native.per_token)
+RAW_GATES = tuple(name for name in TENSORS if name in _native.raw_gates)
+_ARRAYS = (*_native.tensors, "source")
 
 
 class Keywords(TypedDict, total=False):
@@ -88,19 +91,60 @@ class Keywords(TypedDict, total=False):
     beta_logit: Array | None
     lam_logit: Array | None
     beta_max: float
+    lower_bound: float | None
+    out_dtype: Any
+    batch_invariant: bool
+
+
+class PoolKeywords(TypedDict, total=False):
+    """The further keywords of `advance`."""
+
+    slots: Array | None
+    initial_slots: Array | None
+    snapshot_slots: Array | None
+    commit: Array | None
+    padding_slot: int | None
+    snapshots: Array | None
+    snapshot_every: int
+    out: Array | None
+    source: Array | None
 
 
 def bad(argument: str, expected: str, got: object) -> Error:
     return Error(f"{argument}: expected {expected}, got {got}")
 
 
-def require_arrays(call: Call, kind: type, description: str, **others: Any) -> None:
+def tensors_of(call: Call, more: Mapping[str, Any]) -> dict[str, Any]:
+    """The arrays that are given, by name."""
+    named = {name: getattr(call, name) for name in TENSORS}
+    named.update({name: value for name, value in more.items() if name in _ARRAYS})
+    return {name: value for name, value in named.items() if value is not None}
+
+
+def require_arrays(call: Call, kind: type, description: str, **more: Any) -> None:
     """A mixture of NumPy and torch would lose gradients without a word."""
-    names = (*Call._fields[TENSORS], *Call._fields[RAW_GATES], *others)
-    values = (*fields(call, TENSORS), *fields(call, RAW_GATES), *others.values())
-    for name, value in zip(names, values, strict=True):
-        if value is not None and not isinstance(value, kind):
+    for name, value in tensors_of(call, more).items():
+        if not isinstance(value, kind):
             raise bad(name, f"{description}, as q is", type(value).__name__)
+
+
+def with_states(call: Call, more: Mapping[str, Any]) -> dict[str, Any]:
+    """From the keywords of `advance`, whose `state` the call holds, to those of the extension."""
+    named = {**more, "final_state": call.initial_state}
+    if (source := named.pop("source", None)) is not None:
+        named["initial_state"] = source
+    return named
+
+
+def as_targets(gradients: Mapping[str, Any]) -> dict[str, Any]:
+    """From the names of inputs to the keywords that say where their gradients go."""
+    return {f"grad_{name}": gradient for name, gradient in gradients.items()}
+
+
+def token_range(call: Call, begin: int, end: int) -> Call:
+    """The call on tokens [begin, end) of each row."""
+    given = tensors_of(call, {})
+    return call._replace(**{name: given[name][:, begin:end] for name in PER_TOKEN if name in given})
 
 
 def shape_of(name: str, array: Any, symbols: str, rank: int) -> Any:

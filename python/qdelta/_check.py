@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from qdelta import _native
-from qdelta._call import DIFFERENTIABLE, Call, HeadMap, StateLayout, bad
+from qdelta._call import DIFFERENTIABLE, HeadMap, StateLayout, bad
 
 # Other names that a kernel may have for a keyword: FLA's, and the Q-Delta authors'.
 _ALIASES = {"lam": "lq", "l2norm": "use_qk_l2norm_in_kernel"}
@@ -125,7 +125,7 @@ class _Adapter:
         import torch
 
         case = self.converted(case)
-        names = [name for name in Call._fields[DIFFERENTIABLE] if name in case]
+        names = [name for name in DIFFERENTIABLE if name in case]
         leaves = [case[name].requires_grad_() for name in names]
         with torch.enable_grad():
             results = self.call(case).values()

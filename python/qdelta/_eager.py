@@ -1,12 +1,13 @@
 """Runs the kernels on torch tensors that have memory, out of autograd's sight."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qdelta import _native
-from qdelta._call import DIFFERENTIABLE, Call, fields, result_shapes
+from qdelta._call import Call, as_targets, result_shapes, with_states
 
 
 def state_dtype(call: Call) -> torch.dtype:
@@ -15,47 +16,51 @@ def state_dtype(call: Call) -> torch.dtype:
     return torch.float64 if wide else torch.float32
 
 
-def blank_results(call: Call, final_state: bool) -> tuple[Tensor, Tensor | None]:
-    """For tracers: tensors like those that the extension makes."""
-    out_shape, state_shape = result_shapes(call)
-    state = call.v.new_empty(*state_shape, dtype=state_dtype(call)) if final_state else None
-    return call.v.new_empty(*out_shape), state
+def blank_output(call: Call) -> Tensor:
+    """For tracers: a tensor like the one that the extension makes."""
+    out: Tensor = call.v.new_empty(*result_shapes(call)[0], dtype=call.out_dtype)
+    return out
 
 
-def blank_gradients(call: Call, wanted: Sequence[bool]) -> list[Tensor | None]:
-    return [
-        tensor.new_empty(tensor.shape) if want and tensor is not None else None
-        for tensor, want in zip(fields(call, DIFFERENTIABLE), wanted, strict=True)
-    ]
+def blank_state(call: Call) -> Tensor:
+    state: Tensor = call.v.new_empty(*result_shapes(call)[1], dtype=state_dtype(call))
+    return state
+
+
+def blank_gradients(call: Call, wanted: Iterable[str]) -> dict[str, Tensor]:
+    inputs = {name: getattr(call, name) for name in wanted}
+    return {name: tensor.new_empty(tensor.shape) for name, tensor in inputs.items()}
 
 
 def _threads_and_stream(call: Call) -> tuple[int, int]:
     if call.q.is_cuda:
         # torch.cuda.current_stream builds an object that takes longer than a decode step.
         return 0, torch._C._cuda_getCurrentRawStream(call.q.get_device())
-    return call.threads or torch.get_num_threads(), 0
+    return torch.get_num_threads(), 0
 
 
 def forward(call: Call, final_state: bool) -> tuple[Tensor, Tensor | None]:
-    threads, stream = _threads_and_stream(call)
-    return _native.forward(call, None, final_state or None, None, None, 1, threads, stream)
+    return _native.forward(call, final_state, *_threads_and_stream(call))
 
 
-def advance(
-    call: Call, slots: Tensor | None, snapshots: Tensor | None, every: int, out: Tensor | None
-) -> Tensor:
-    threads, stream = _threads_and_stream(call)
-    state = call.initial_state
-    output: Tensor = _native.forward(call, out, state, slots, snapshots, every, threads, stream)[0]
-    return output
+def advance(call: Call, more: dict[str, Any]) -> Tensor:
+    out: Tensor | None = _native.advance(call, with_states(call, more), *_threads_and_stream(call))
+    return more["out"] if out is None else out
 
 
 def backward(
-    call: Call, grad_out: Tensor | None, grad_final_state: Tensor | None, wanted: Sequence[bool]
-) -> list[Tensor | None]:
+    call: Call, grad_out: Tensor | None, grad_final_state: Tensor | None, wanted: Iterable[str]
+) -> dict[str, Tensor]:
     gradients = blank_gradients(call, wanted)
-    for gradient in gradients:
-        if gradient is not None:
-            _native.prefer_huge_pages(gradient)
-    _native.backward(call, grad_out, grad_final_state, tuple(gradients), *_threads_and_stream(call))
+    given = {"grad_out": grad_out, "grad_final_state": grad_final_state}
+    _native.backward(call, given | as_targets(gradients), *_threads_and_stream(call))
     return gradients
+
+
+def explain_forward(call: Call, more: dict[str, Any]) -> dict[str, Any]:
+    return _native.explain_forward(call, more, *_threads_and_stream(call))
+
+
+def explain_backward(call: Call, more: dict[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
+    targets = more | as_targets(blank_gradients(call, wanted))
+    return _native.explain_backward(call, targets, *_threads_and_stream(call))

@@ -5,8 +5,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from qdelta import _numpy
-from qdelta._call import DIFFERENTIABLE, Array, ArrayT, Call, Keywords, bad
-from qdelta._native import Error
+from qdelta._call import Array, ArrayT, Call, Keywords, bad
 
 
 def backend_of(q: Any) -> Any:
@@ -50,8 +49,9 @@ def forward(
         g: log decay, [B, T, Hv], or [B, T, Hv, K] per key. −∞ is allowed.
         beta, lam: [B, T, Hv] or [B, T, 1].
         x: [B, T, Hk or Hv, K], in place of the rule's own.
-        cu_seqlens: [N + 1], the bounds of packed sequences, with B = 1.
-        scale: multiplies the output; K^-½ by default.
+        cu_seqlens: [N + 1], the bounds of packed sequences, with B = 1. Any tokens after the last
+            bound are padding, with zero outputs and gradients.
+        scale: multiplies the output; K^-½ by default. A tensor of one element gets a gradient.
         l2norm: normalise q and k first.
         rule: name one, to have gates that are missing or not its own refused.
         head_map: value head h uses key head h // group ("interleaved") or h % Hk ("tiled").
@@ -62,12 +62,16 @@ def forward(
         threads: by default torch's thread count for tensors, and every core for NumPy.
         alpha: exp(g), in place of g.
         a, a_log, dt_bias: g = −exp(a_log) · softplus(a + dt_bias), in place of g.
+        lower_bound: with those, g = lower_bound · σ(exp(a_log) · (a + dt_bias)), as in KDA.
         beta_logit, beta_max: β = beta_max · σ(beta_logit), in place of beta.
         lam_logit: λ = σ(lam_logit), in place of lam.
+        out_dtype: the output's type; v's by default.
+        batch_invariant: give a sequence the same bits whatever else is in the batch, and wherever
+            it is cut at a multiple of the chunk.
 
     Returns:
-        The output, [B, T, max(Hq, Hv), V] in v's type, and the final state, in float32 unless v
-        or the initial state is float64.
+        The output, [B, T, max(Hq, Hv), V], and the final state, in float32 unless v or
+        the initial state is float64.
     """
     return run(Call(q, k, v, initial_state=initial_state, **keywords))
 
@@ -82,6 +86,11 @@ def advance(
     snapshots: ArrayT | None = None,
     snapshot_every: int = 1,
     out: ArrayT | None = None,
+    initial_slots: Array | None = None,
+    snapshot_slots: Array | None = None,
+    commit: Array | None = None,
+    padding_slot: int | None = None,
+    source: Array | None = None,
     **keywords: Unpack[Keywords],
 ) -> ArrayT:
     """As `forward`, but continues `state` in place and returns only the output. For serving.
@@ -92,15 +101,29 @@ def advance(
         snapshots: [N, M, Hv, K, V]. Entry [n, m] gets the state of sequence n after
             (m + 1) · snapshot_every tokens.
         out: where to write the output, instead of a new array.
+        initial_slots: [N]. Sequence n starts from this row instead, or from zero if it is negative.
+        snapshot_slots: [N, M], in place of `snapshots`: the rows of `state` that get them. A
+            negative entry skips that snapshot.
+        commit: [N]. Every token gets its output, but the state keeps only the first commit[n]
+            tokens, and is not written for 0.
+        padding_slot: a slot that counts as negative, wherever it is named.
+        source: another pool, to read the initial states from. `state` is then only written.
     """
     if state is None:
         raise bad("state", "[N, Hv, K, V]", "none")
     call = Call(q, k, v, initial_state=state, **keywords)
-    try:
-        result: ArrayT = backend_of(q).advance(call, slots, snapshots, snapshot_every, out)
-    except Error as error:
-        message = str(error).replace("initial_state", "state").replace("final_state", "state")
-        raise Error(message) from None
+    more = {
+        "slots": slots,
+        "initial_slots": initial_slots,
+        "snapshot_slots": snapshot_slots,
+        "commit": commit,
+        "padding_slot": padding_slot,
+        "snapshots": snapshots,
+        "snapshot_every": snapshot_every,
+        "out": out,
+        "source": source,
+    }
+    result: ArrayT = backend_of(q).advance(call, more)
     return result
 
 
@@ -119,6 +142,5 @@ def backward(
     It needs nothing from the forward pass. A gradient that is not given counts as zero.
     """
     call = Call(q, k, v, initial_state=initial_state, **keywords)
-    gradients = backend_of(q).backward(call, grad_out, grad_final_state)
-    named = zip(Call._fields[DIFFERENTIABLE], gradients, strict=True)
-    return {name: gradient for name, gradient in named if gradient is not None}
+    gradients: dict[str, ArrayT] = backend_of(q).backward(call, grad_out, grad_final_state)
+    return gradients

@@ -1,45 +1,47 @@
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qdelta._call import Array, Call
-from qdelta._check import Support
+class Array(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+Call: TypeAlias = tuple[Any, ...]  # a named tuple
 
 version: str
 has_cuda: bool
+obstacles_reported: set[str]
+
+# The names of the tensors in the table of arguments: all of them, and by trait.
+tensors: tuple[str, ...]
+differentiable: tuple[str, ...]
+per_token: tuple[str, ...]
+raw_gates: tuple[str, ...]
+written: tuple[str, ...]
 
 class Error(ValueError): ...
+class SlowKernelWarning(UserWarning): ...
 
 def instruction_set() -> str: ...
-def are_plain(tensors: tuple[Any, ...], types: tuple[type, ...], recording: bool, /) -> bool: ...
-def prefer_huge_pages(tensor: Array, /) -> None: ...
-def forward(
-    call: Call,
-    out: Array | None,
-    final_state: Array | Literal[True] | None,
-    slots: Array | None,
-    snapshots: Array | None,
-    snapshot_every: int,
-    threads: int,
-    stream: int,
-    /,
-) -> tuple[Any, Any]: ...
-def backward(
-    call: Call,
-    grad_out: Array | None,
-    grad_final_state: Array | None,
-    gradients: tuple[Array | None, ...],
-    threads: int,
-    stream: int,
-    /,
-) -> None: ...
+def need_gradient(
+    values: tuple[Any, ...], plain_types: tuple[type, ...], recording: bool, /
+) -> bool | None: ...
+def forward(call: Call, final_state: bool, threads: int, stream: int, /) -> tuple[Any, Any]: ...
+def advance(call: Call, more: dict[str, Any], threads: int, stream: int, /) -> Any: ...
+def backward(call: Call, more: dict[str, Any], threads: int, stream: int, /) -> None: ...
+def explain_forward(
+    call: Call, more: dict[str, Any], threads: int, stream: int, /
+) -> dict[str, Any]: ...
+def explain_backward(
+    call: Call, more: dict[str, Any], threads: int, stream: int, /
+) -> dict[str, Any]: ...
 def trace(call: Call, /) -> dict[str, NDArray[np.float64]]: ...
 def check(
     kernel: Callable[[dict[str, Any]], dict[str, Any]],
     backward: Callable[[dict[str, Any], Any, Any], dict[str, Any]] | None,
-    supports: Support,
+    supports: object,
     cases: int,
     seed: int,
     tolerance: float | None,

@@ -5,36 +5,36 @@ from typing import Any
 import numpy as np
 
 from qdelta import _native
-from qdelta._call import DIFFERENTIABLE, RAW_GATES, TENSORS, Call, fields, require_arrays
+from qdelta._call import DIFFERENTIABLE, Call, as_targets, with_states
 
 library = np
 
 
-def _require_numpy(call: Call, **others: Any) -> None:
-    for array in (*fields(call, TENSORS), *fields(call, RAW_GATES), *others.values()):
-        if array is not None and not isinstance(array, np.ndarray):
-            require_arrays(call, np.ndarray, "a NumPy array", **others)
-
-
 def forward(call: Call, final_state: bool) -> tuple[Any, Any]:
-    _require_numpy(call)
-    return _native.forward(call, None, final_state or None, None, None, 1, call.threads, 0)
+    return _native.forward(call, final_state, 0, 0)
 
 
-def advance(call: Call, slots: Any, snapshots: Any, snapshot_every: int, out: Any) -> Any:
-    _require_numpy(call, slots=slots, snapshots=snapshots, out=out)
-    state = call.initial_state
-    return _native.forward(call, out, state, slots, snapshots, snapshot_every, call.threads, 0)[0]
+def advance(call: Call, more: dict[str, Any]) -> Any:
+    out = _native.advance(call, with_states(call, more), 0, 0)
+    return more.get("out") if out is None else out
 
 
-def backward(call: Call, grad_out: Any, grad_final_state: Any) -> list[Any]:
-    _require_numpy(call, grad_out=grad_out, grad_final_state=grad_final_state)
-    gradients = [
-        None if array is None else np.empty(array.shape, array.dtype)
-        for array in fields(call, DIFFERENTIABLE)
-    ]
-    _native.backward(call, grad_out, grad_final_state, tuple(gradients), call.threads, 0)
+def _blank_gradients(call: Call) -> dict[str, Any]:
+    inputs = {name: getattr(call, name) for name in DIFFERENTIABLE}
+    return {n: np.empty(a.shape, a.dtype) for n, a in inputs.items() if isinstance(a, np.ndarray)}
+
+
+def backward(call: Call, grad_out: Any, grad_final_state: Any) -> dict[str, Any]:
+    gradients = _blank_gradients(call)
+    given = {"grad_out": grad_out, "grad_final_state": grad_final_state}
+    _native.backward(call, given | as_targets(gradients), 0, 0)
     return gradients
+
+
+def explain(call: Call, more: dict[str, Any], backward: bool) -> dict[str, Any]:
+    if backward:
+        return _native.explain_backward(call, more | as_targets(_blank_gradients(call)), 0, 0)
+    return _native.explain_forward(call, more, 0, 0)
 
 
 def ones(like: Any, shape: tuple[int, ...]) -> Any:

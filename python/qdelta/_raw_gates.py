@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from qdelta._call import RAW_GATES, Call, bad, fields
+from qdelta._call import RAW_GATES, Call, bad
 
 _FORMS = (("g", "alpha", "a"), ("beta", "beta_logit"), ("lam", "lam_logit"))
 
@@ -82,10 +82,13 @@ def without_raw_gates(call: Call) -> Call:
     g, beta, lam = call.g, call.beta, call.lam
     if call.alpha is not None:
         g = _log(call.alpha)
-    if call.a is not None:
+    if call.a is not None and call.lower_bound is not None:
+        g = bounded_decay(call.a, call.a_log, call.dt_bias, call.lower_bound)
+    elif call.a is not None:
         g = softplus_decay(call.a, call.a_log, call.dt_bias)
     if call.beta_logit is not None:
         beta = call.beta_max * widen(call.beta_logit).sigmoid()
     if call.lam_logit is not None:
         lam = widen(call.lam_logit).sigmoid()
-    return Call(*fields(call, slice(RAW_GATES.start)))._replace(g=g, beta=beta, lam=lam)
+    plain = {"g": g, "beta": beta, "lam": lam, "beta_max": 1.0, "lower_bound": None}
+    return call._replace(**dict.fromkeys(RAW_GATES), **plain)

@@ -1,103 +1,110 @@
 """Calls on torch tensors: through the operators if anything is watching, else straight in."""
 
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from qdelta import _eager, _native, ops
-from qdelta._call import (
-    DIFFERENTIABLE,
-    OPTIONS,
-    RAW_GATES,
-    TENSORS,
-    Call,
-    bad,
-    fields,
-    require_arrays,
-    result_shapes,
-)
+from qdelta import _autograd, _eager, _onnx, ops
+from qdelta._call import DIFFERENTIABLE, RAW_GATES, Call, bad, require_arrays, tensors_of
 from qdelta._raw_gates import widen, without_raw_gates
+from qdelta._schemas import ADVANCE, FORWARD, join
+from qdelta._tracing import need_gradient
 
-__all__ = ["advance", "backward", "cast", "flip", "forward", "library", "ones", "widen"]
+__all__ = ["advance", "backward", "cast", "explain", "flip", "forward", "library", "ones", "widen"]
 
 library = torch
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_POSITIONS = range(len(Call._fields))
-_tensors_of = operator.itemgetter(*_POSITIONS[TENSORS], *_POSITIONS[RAW_GATES])
+_FLOATING = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
-def _unwatched(call: Call, *others: Any) -> bool:
-    """Whether the dispatcher, which costs many times a small call, has nothing to do."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-        or call.q.is_meta
-    ):
-        return False
-    return _native.are_plain(_tensors_of(call) + others, _PLAIN_TYPES, torch.is_grad_enabled())
-
-
-def _tangent(tensor: Tensor) -> Any:
-    return forward_ad.unpack_dual(tensor).tangent  # type: ignore[no-untyped-call]
-
-
-def _operator_arguments(call: Call, **others: Any) -> tuple[Any, ...]:
-    require_arrays(call, Tensor, "a torch tensor", **others)
+def _with_plain_gates(call: Call, **more: Any) -> Call:
+    """The call as the operators take it, refused for what the extension would refuse."""
+    require_arrays(call, Tensor, "a torch tensor", **more)
     for name in ("k", "v"):
         if getattr(call, name) is None:
             raise bad(name, "a torch tensor", "none")
-    given: object = call.l2norm
-    if isinstance(given, str):
-        raise bad("l2norm", "True or False", repr(given))
-    call = without_raw_gates(call)._replace(l2norm=bool(call.l2norm))
-    if forward_ad._current_level >= 0:
-        for tensor in fields(call, DIFFERENTIABLE):
-            if tensor is not None and _tangent(tensor) is not None:
-                raise NotImplementedError("qdelta has no forward-mode derivative")
-    return call[: OPTIONS.stop]
+    dtype = call.out_dtype
+    if dtype is not None and dtype not in _FLOATING:
+        expected = "float64, float32, float16 or bfloat16, as a type of torch"
+        raise bad("out_dtype", expected, repr(dtype))
+    return without_raw_gates(call)
+
+
+def _split_scale(call: Call) -> tuple[Call, Tensor | None]:
+    """The kernels take a number. A tensor becomes a factor on their output, which torch follows."""
+    scale: object = call.scale
+    if not isinstance(scale, Tensor):
+        return call, None
+    if scale.numel() != 1 or scale.is_complex():
+        raise bad("scale", "a number or None", f"a tensor of {list(scale.shape)}, {scale.dtype}")
+    # The default scale stays in the kernel, where it keeps a 16-bit output in range.
+    return call._replace(scale=None), scale.reshape(()).double() * call.q.shape[-1] ** 0.5
 
 
 def forward(call: Call, final_state: bool) -> tuple[Any, Any]:
-    if _unwatched(call):
+    recorded = need_gradient(call)
+    if recorded is False:
         return _eager.forward(call, final_state)
-    out, state = ops.forward(*_operator_arguments(call), final_state)
-    return out, state if final_state else None
+    call, factor = _split_scale(call)
+    if recorded:
+        if _has_raw_gates(call):
+            call = _with_plain_gates(call)
+        out, state = _autograd.forward(call, final_state)
+    elif _onnx.is_exporting():
+        out, state = _onnx.linear_attention(_with_plain_gates(call))
+    else:
+        call = _with_plain_gates(call)
+        out, state = ops.forward(*join(FORWARD, call, final_state=final_state))
+    return out if factor is None else out * factor, state if final_state else None
 
 
-def advance(call: Call, slots: Any, snapshots: Any, snapshot_every: int, out: Any) -> Any:
-    unwatched = _unwatched(call, slots, snapshots, out)
-    written = [tensor for tensor in (call.initial_state, snapshots, out) if tensor is not None]
-    if unwatched:
-        out = _eager.advance(call, slots, snapshots, snapshot_every, out)
-        torch.autograd.graph.increment_version(written)
+def _has_raw_gates(call: Call) -> bool:
+    return any(getattr(call, name) is not None for name in RAW_GATES)
+
+
+def advance(call: Call, more: dict[str, Any]) -> Any:
+    if need_gradient(call, *more.values()) is False:
+        out = _eager.advance(call, more)
+        written = call.initial_state, more["snapshots"], more["out"]
+        torch.autograd.graph.increment_version([t for t in written if t is not None])
         return out
-    arguments = _operator_arguments(call, slots=slots, snapshots=snapshots, out=out)
-    tensors = [*arguments[TENSORS], *written]
+    call, factor = _split_scale(_with_plain_gates(call, **more))
+    tensors = [*tensors_of(call, more).values(), factor]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         raise RuntimeError(
             "qdelta.advance works in place and has no gradient: "
             "call it under torch.no_grad(), or use qdelta.forward"
         )
-    out = call.v.new_empty(*result_shapes(call)[0]) if out is None else out
-    ops.advance(*arguments, slots, snapshots, snapshot_every, out)
-    return out
+    if more["out"] is None:
+        more = more | {"out": _eager.blank_output(call)}
+    elif call.out_dtype is not None:
+        raise bad("out_dtype", "none beside out", call.out_dtype)
+    ops.advance(*join(ADVANCE, call, **more))
+    return more["out"] if factor is None else more["out"].mul_(factor)
 
 
-def backward(call: Call, grad_out: Any, grad_final_state: Any) -> list[Any]:
-    for name, tensor in zip(Call._fields[RAW_GATES], fields(call, RAW_GATES), strict=True):
-        if tensor is not None:
+def _differentiable(call: Call) -> list[str]:
+    return [name for name in DIFFERENTIABLE if getattr(call, name) is not None]
+
+
+def backward(call: Call, grad_out: Any, grad_final_state: Any) -> dict[str, Tensor]:
+    for name in RAW_GATES:
+        if getattr(call, name) is not None:
             raise bad(name, "none, because backward takes g, beta and lam themselves", "a tensor")
-    arguments = _operator_arguments(call, grad_out=grad_out, grad_final_state=grad_final_state)
-    wanted = [tensor is not None for tensor in fields(call, DIFFERENTIABLE)]
-    gradients = iter(ops.backward(*arguments, grad_out, grad_final_state, wanted))
-    return [next(gradients) if want else None for want in wanted]
+    call = _with_plain_gates(call, grad_out=grad_out, grad_final_state=grad_final_state)
+    call, factor = _split_scale(call)
+    if factor is not None and grad_out is not None:
+        grad_out = grad_out * factor
+    return _autograd.backward(call, grad_out, grad_final_state, _differentiable(call))
+
+
+def explain(call: Call, more: dict[str, Any], backward: bool) -> dict[str, Any]:
+    if not backward:
+        return _eager.explain_forward(call, more)
+    with torch.no_grad():
+        call = _with_plain_gates(call)
+    return _eager.explain_backward(call, more, _differentiable(call))
 
 
 def ones(like: Tensor, shape: tuple[int, ...]) -> Tensor:

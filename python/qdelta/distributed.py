@@ -4,7 +4,7 @@ A run of tokens is an affine map of the state, S ↦ M S + N. Each rank finds it
 exchange them, and each then knows the state at which its tokens begin.
 """
 
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,6 @@ from torch import Tensor
 from qdelta._call import Call, Keywords, bad, require_arrays, result_shapes
 from qdelta._eager import state_dtype
 from qdelta._kernels import run
-from qdelta._native import Error
 
 __all__ = ["forward"]
 
@@ -25,18 +24,24 @@ def _all_gather(tensor: Tensor, group: Any) -> Tensor:
 
 
 class _Exchange(torch.autograd.Function):
-    """Every rank's tensor, stacked. The gradient of a rank's own is summed over all of them."""
+    """Every rank's map, stacked. The gradient of a rank's own is summed over all of them.
+
+    The initial state passes through, so that a rank which wants only its gradient joins that sum.
+    """
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        return _all_gather(tensor, group)
+    def forward(ctx: Any, own: Tensor, state: Tensor, group: Any, summed: bool) -> Any:
+        ctx.group, ctx.summed = group, summed
+        return _all_gather(own, group), state.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        total = gradient.clone(memory_format=torch.contiguous_format)
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_maps: Tensor, grad_state: Tensor) -> Any:
+        if not ctx.summed:
+            return None, grad_state, None, None
+        total = grad_maps.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=ctx.group)
-        return total[dist.get_rank(ctx.group)], None
+        return total[dist.get_rank(ctx.group)], grad_state, None, None
 
 
 def _with_local_bounds(call: Call, lengths: list[int], rank: int) -> Call:
@@ -44,8 +49,8 @@ def _with_local_bounds(call: Call, lengths: list[int], rank: int) -> Call:
     if call.cu_seqlens is None:
         return call
     bounds = call.cu_seqlens.tolist()
-    if bounds != sorted(bounds) or bounds[:1] != [0] or bounds[-1] != sum(lengths):
-        expected = f"bounds that rise from 0 to the {sum(lengths)} tokens of all ranks"
+    if bounds != sorted(bounds) or bounds[:1] != [0] or bounds[-1] > sum(lengths):
+        expected = f"bounds that rise from 0 to at most the {sum(lengths)} tokens of all ranks"
         raise bad("cu_seqlens", expected, bounds)
     return call._replace(cu_seqlens=(call.cu_seqlens - sum(lengths[:rank])).clamp(0, lengths[rank]))
 
@@ -64,20 +69,89 @@ def _affine_map(call: Call) -> Tensor:
     return both
 
 
-def _require_agreement(call: Call, failure: Error | None, group: Any) -> None:
-    """Raises on every rank if it would on one, so that none is left waiting."""
-    sizes: tuple[int, ...] = (-1,) * 5
-    if failure is None:
-        sizes = (*result_shapes(call)[1], state_dtype(call).itemsize)
-    everyone = _all_gather(torch.tensor(sizes, device=call.q.device), group).tolist()
-    if failure is not None:
-        raise failure
+class _Summary(NamedTuple):
+    """What each rank tells the others about its arguments. The default stands for bad ones."""
+
+    sound: int = False
+    sequences: int = 0
+    heads: int = 0
+    key_dim: int = 0
+    value_dim: int = 0
+    state_bytes: int = 0
+    value_first: int = False
+    packed: int = False
+    has_state: int = False
+    records_gradients: int = False
+    map_needs_gradient: int = False
+
+    def states(self) -> str:
+        sizes = [self.sequences, self.heads, self.key_dim, self.value_dim]
+        return f"{sizes} in {self.state_bytes} bytes"
+
+
+def _summary(call: Call, own: Tensor) -> _Summary:
+    sequences, heads, key_dim, value_dim = result_shapes(call._replace(state_layout="kv"))[1]
+    return _Summary(
+        sound=True,
+        sequences=sequences,
+        heads=heads,
+        key_dim=key_dim,
+        value_dim=value_dim,
+        state_bytes=own.itemsize,
+        value_first=call.state_layout == "vk",
+        packed=call.cu_seqlens is not None,
+        has_state=call.initial_state is not None,
+        records_gradients=torch.is_grad_enabled(),
+        map_needs_gradient=own.requires_grad,
+    )
+
+
+def _require_alike(everyone: list[_Summary]) -> None:
     for rank, theirs in enumerate(everyone):
-        if theirs[0] < 0:
+        if not theirs.sound:
             raise bad("group", "sound arguments on every rank", f"an error on rank {rank}")
-        if theirs != everyone[0]:
-            expected = f"states like rank 0's, {everyone[0][:4]} in {everyone[0][4]} bytes"
-            raise bad("v", expected, f"{theirs[:4]} in {theirs[4]} on rank {rank}")
+    first, summed = everyone[0], any(theirs.map_needs_gradient for theirs in everyone)
+    for rank, theirs in enumerate(everyone):
+        if theirs.packed != first.packed:
+            raise _differs("cu_seqlens", rank)
+        if theirs.value_first != first.value_first:
+            raise _differs("state_layout", rank)
+        if theirs.states() != first.states():
+            expected = f"states like rank 0's, {first.states()}"
+            raise bad("v", expected, f"{theirs.states()} on rank {rank}")
+        if summed and not theirs.records_gradients:
+            raise bad("group", "gradients on every rank or on none", f"no_grad on rank {rank}")
+
+
+def _differs(name: str, rank: int) -> Exception:
+    return bad(name, "the same on every rank", f"another on rank {rank} than on rank 0")
+
+
+def _require_same_values(name: str, tensor: Tensor, group: Any) -> None:
+    """Integers are equal, and other numbers within rounding: each rank may compute its own."""
+    everyone = _all_gather(tensor.detach(), group)
+    slack = 0.0
+    if tensor.is_floating_point() and tensor.numel():
+        largest = everyone[0].nan_to_num(0, 0, 0).abs().max().item()
+        slack = 64 * torch.finfo(tensor.dtype).eps * largest
+    for rank, theirs in enumerate(everyone):
+        if not torch.allclose(theirs, everyone[0], rtol=0, atol=slack, equal_nan=True):
+            raise _differs(name, rank)
+
+
+def _local_call(whole: Call, lengths: list[int], rank: int) -> Call:
+    if not isinstance(whole.q, Tensor):
+        raise bad("q", "a torch tensor", type(whole.q).__name__)
+    if whole.variant != "none":
+        raise bad("variant", "none, because only the recurrence can be split", whole.variant)
+    require_arrays(whole, Tensor, "a torch tensor")
+    state, shape = whole.initial_state, result_shapes(whole)[1]
+    if state is not None and state.shape != shape:
+        raise bad("initial_state", str(list(shape)), list(state.shape))
+    if state is not None and (state.device != whole.q.device or not state.is_floating_point()):
+        expected = f"floating numbers on {whole.q.device}"
+        raise bad("initial_state", expected, f"{state.dtype} on {state.device}")
+    return _with_local_bounds(whole, lengths, rank)
 
 
 def _compose(maps: Tensor, state: Tensor) -> Tensor:
@@ -91,7 +165,7 @@ def _compose(maps: Tensor, state: Tensor) -> Tensor:
     return torch.stack(states).to(state.dtype)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable
 def forward(
     q: Tensor,
     k: Tensor,
@@ -108,32 +182,42 @@ def forward(
 
     If one rank runs a backward pass through it, all must. The gradients are those of the sum of
     the ranks' losses; that of `initial_state` is left to be summed over ranks, as a parameter's is.
+    Bad arguments on one rank, or ranks that disagree about the whole, raise on all.
     """
-    call = Call(q, k, v, initial_state=initial_state, **keywords)
-    if not isinstance(q, Tensor):
-        raise bad("q", "a torch tensor", type(q).__name__)
-    if call.variant != "none":
-        raise bad("variant", "none, because only the recurrence can be split", call.variant)
     rank = dist.get_rank(group)
-    lengths = _all_gather(torch.tensor(q.shape[1:2] or [0], device=q.device), group)[:, 0].tolist()
+    if rank < 0:
+        raise bad("group", "one that has this rank", f"one without rank {dist.get_rank()}")
+    usable = [t for t in (q, k, v) if isinstance(t, Tensor) and t.ndim == 4 and not t.is_meta]
+    device, tokens = (usable[0].device, usable[0].shape[1]) if usable else (None, 0)
+    lengths = _all_gather(torch.tensor([tokens], device=device), group)[:, 0].tolist()
 
-    failure = None
+    # Whatever goes wrong here, this rank has to tell the others, or they would wait for ever.
+    summary = _Summary()
     try:
-        require_arrays(call, Tensor, "a torch tensor")
-        state_shape = result_shapes(call)[1]
-        call = _with_local_bounds(call, lengths, rank)
-        if initial_state is not None and initial_state.shape != state_shape:
-            raise bad("initial_state", str(list(state_shape)), list(initial_state.shape))
+        whole = Call(q, k, v, initial_state=initial_state, **keywords)
+        call = _local_call(whole, lengths, rank)
         own = _affine_map(call)
-    except Error as error:
-        failure = error
-    _require_agreement(call, failure, group)
+        summary = _summary(call, own)
+    finally:
+        gathered = _all_gather(torch.tensor(summary, dtype=torch.int64, device=device), group)
+    everyone = [_Summary(*theirs) for theirs in gathered.tolist()]
+    _require_alike(everyone)
+
+    first = own.new_zeros(result_shapes(call)[1]) if initial_state is None else initial_state
+    first = first.to(own.dtype)
+    if whole.cu_seqlens is not None:
+        _require_same_values("cu_seqlens", whole.cu_seqlens.long(), group)
+    if any(theirs.has_state for theirs in everyone):
+        _require_same_values("initial_state", first, group)
 
     def turned(state: Tensor) -> Tensor:
         return state.mT if call.state_layout == "vk" else state
 
-    first = own.new_zeros(state_shape) if initial_state is None else initial_state.to(own.dtype)
-    maps = _Exchange.apply(own, group)  # type: ignore[no-untyped-call]
+    # A rank whose own tensors need no gradient, as empty ones may not, still joins the others' sum.
+    summed = any(theirs.map_needs_gradient for theirs in everyone)
+    if summed and not own.requires_grad:
+        own.requires_grad_()
+    maps, first = _Exchange.apply(own, first, group, summed)  # type: ignore[no-untyped-call]
     states = turned(_compose(maps, turned(first)))
     out, _ = run(call._replace(initial_state=states[rank]), final_state=False)
     return out, states[-1].clone(memory_format=torch.contiguous_format)

@@ -1,6 +1,5 @@
 """The Q-Delta layer, with the other rules as its ablations."""
 
-import dataclasses
 import math
 from typing import Literal
 
@@ -8,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Module, Parameter, functional
 
+from qdelta._cache import Cache, RecentCall, fork, refuse_recomputation, store
 from qdelta._call import Call, bad
 from qdelta._convolution import causal_convolution
 from qdelta._layer_kernel import layer_kernel
+from qdelta._parameters import new_parameter
 from qdelta._raw_gates import softplus_decay, widen
 
 __all__ = ["Cache", "QDelta"]
@@ -23,14 +24,58 @@ _DECAYS = {
     "linear": ("none", "head", "key"),
 }
 _INITIAL_LAM_BIAS = -0.8
+# An entry of the output is at most the state's largest, give or take what the call adds to it.
+_LARGEST_STATE_FOR_FP16 = 2.0**14
 
 
-@dataclasses.dataclass
-class Cache:
-    """What one layer carries from call to call. It starts empty, and does not grow."""
+def _draw_conv_weight(weight: Tensor) -> None:
+    weight.uniform_(-(weight.shape[-1] ** -0.5), weight.shape[-1] ** -0.5)
 
-    state: Tensor | None = None  #: [N, Hv, K, V]
-    history: Tensor | None = None  #: [N, conv_size − 1, channels]: the convolution's last inputs
+
+def _draw_rates(a_log: Tensor) -> None:
+    """As in Mamba-2: in [1, 16]."""
+    a_log.uniform_(1, 16).log_()
+
+
+def _draw_steps(dt_bias: Tensor) -> None:
+    """As in Mamba-2: softplus(dt_bias) is spread evenly in log over [0.001, 0.1]."""
+    dt_bias.uniform_(math.log(0.001), math.log(0.1)).exp_().expm1_().log_()
+
+
+def _fill_ones(weight: Tensor) -> None:
+    weight.fill_(1)
+
+
+def _fill_lam_bias(bias: Tensor) -> None:
+    bias.fill_(_INITIAL_LAM_BIAS)
+
+
+# The parameters that belong to no projection.
+_INITIALISERS = {
+    "norm_weight": _fill_ones,
+    "conv_weight": _draw_conv_weight,
+    "A_log": _draw_rates,
+    "dt_bias": _draw_steps,
+    "lam_bias": _fill_lam_bias,
+}
+
+
+def _parameter(name: str, *shape: int) -> Parameter:
+    return new_parameter(shape, _INITIALISERS[name])
+
+
+def _output_dtype(v: Tensor, state: Tensor | None) -> torch.dtype | None:
+    """float32 where an fp16 output could overflow before the norm brings it back into range."""
+    if v.dtype != torch.float16:
+        return None
+    # On a GPU, a prompt runs on the tensor cores only if its output has the type of its input.
+    if v.is_cuda and v.shape[1] >= 16:
+        if state is None or state.numel() == 0:
+            return None
+        readable = not (torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing())
+        if readable and state.detach().abs().max() < _LARGEST_STATE_FOR_FP16:
+            return None
+    return torch.float32
 
 
 class QDelta(Module):
@@ -115,19 +160,19 @@ class QDelta(Module):
         self._widths = [keys, keys, values]
         self.qkv_proj = Linear(hidden, sum(self._widths), bias=False)
         if self.conv_size:
-            self.conv_weight = Parameter(torch.empty(sum(self._widths), self.conv_size))
+            self.conv_weight = _parameter("conv_weight", sum(self._widths), self.conv_size)
         if self.decay != "none":
             self.a_proj = self._decay_projection()
-            self.A_log = Parameter(torch.empty(heads))
-            per_key = self.decay == "key"
-            self.dt_bias = Parameter(torch.empty((heads, self.head_dim) if per_key else (heads,)))
+            self.A_log = _parameter("A_log", heads)
+            per_key = [self.head_dim] if self.decay == "key" else []
+            self.dt_bias = _parameter("dt_bias", heads, *per_key)
         if self.rule != "linear":
             self.beta_proj = Linear(hidden, heads, bias=False)
         if self.rule == "qdelta" and self.lam is None:
             self.lam_proj = Linear(hidden, heads, bias=False)
-            self.lam_bias = Parameter(torch.empty(1))
+            self.lam_bias = _parameter("lam_bias", 1)
         self.gate_proj = Linear(hidden, values, bias=False)
-        self.norm_weight = Parameter(torch.empty(self.head_v_dim))
+        self.norm_weight = _parameter("norm_weight", self.head_v_dim)
         self.out_proj = Linear(values, hidden, bias=False)
 
     def _decay_projection(self) -> Module:
@@ -142,15 +187,17 @@ class QDelta(Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draws the parameters that belong to no projection."""
-        self.norm_weight.fill_(1)
-        if self.conv_size:
-            self.conv_weight.uniform_(-(self.conv_size**-0.5), self.conv_size**-0.5)
-        if self.decay != "none":
-            # As in Mamba-2: rates in [1, 16], and steps spread evenly in log over [0.001, 0.1].
-            self.A_log.uniform_(1, 16).log_()
-            self.dt_bias.uniform_(math.log(0.001), math.log(0.1)).exp_().expm1_().log_()
-        if self.rule == "qdelta" and self.lam is None:
-            self.lam_bias.fill_(_INITIAL_LAM_BIAS)
+        for name, initialise in _INITIALISERS.items():
+            if hasattr(self, name):
+                initialise(getattr(self, name))
+
+    def new_cache(self, sequences: int) -> Cache:
+        """As good as an empty Cache, but with tensors, which an exported program needs."""
+        like = self.norm_weight.detach()
+        state = widen(like).new_zeros(sequences, self.num_v_heads, self.head_dim, self.head_v_dim)
+        if not self.conv_size:
+            return Cache(state)
+        return Cache(state, like.new_zeros(sequences, self.conv_size - 1, sum(self._widths)))
 
     def extra_repr(self) -> str:
         fixed = "" if self.lam is None else f", lam={self.lam}"
@@ -171,18 +218,57 @@ class QDelta(Module):
             mask: [B, T], false or 0 at padding, which is skipped and has zero output.
         """
         sequences = self._count_sequences(hidden, cache, cu_seqlens, mask)
-        padding = None if mask is None else (mask == 0)[..., None]
+        self._require_memory(hidden)
+        if cache is None:
+            return self._mix(hidden, None, sequences, cu_seqlens, mask)
+        refuse_recomputation(cache, hidden)
+        if cu_seqlens is not None or not 0 < cache.max_crop < hidden.shape[1]:
+            return self._mix(hidden, cache, sequences, cu_seqlens, mask)
+        # The tokens that can be taken back run apart, so that the state before them is known.
+        outputs = [
+            self._mix(
+                hidden[:, part], cache, sequences, None, mask if mask is None else mask[:, part]
+            )
+            for part in (slice(-cache.max_crop), slice(-cache.max_crop, None))
+        ]
+        return torch.cat(outputs, 1)
+
+    def step(
+        self,
+        hidden: Tensor,
+        cache: Cache | None = None,
+        *,
+        cu_seqlens: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> tuple[Tensor, Cache]:
+        """Calls the layer, but leaves `cache` as it is and returns the next one beside the output.
+
+        This can be run twice, as activation checkpointing does.
+        """
+        following = Cache() if cache is None else fork(cache)
+        return self(hidden, following, cu_seqlens=cu_seqlens, mask=mask), following
+
+    def _mix(
+        self,
+        hidden: Tensor,
+        cache: Cache | None,
+        sequences: int,
+        cu_seqlens: Tensor | None,
+        mask: Tensor | None,
+    ) -> Tensor:
+        kept = None if mask is None else mask != 0
+        padding = None if kept is None else ~kept[..., None]
         if padding is not None:
             hidden = hidden.masked_fill(padding, 0)
 
-        qkv, history = self.qkv_proj(hidden), None if cache is None else cache.history
+        qkv = projected = self.qkv_proj(hidden)
+        before = history = None
         if self.conv_size:
-            if history is None:
-                history = qkv.new_zeros(sequences, self.conv_size - 1, qkv.shape[-1])
-            kept = None if padding is None else ~padding[..., 0]
-            qkv, history = causal_convolution(
-                qkv, self.conv_weight, history.to(qkv.dtype), cu_seqlens, kept
-            )
+            before = None if cache is None else cache.history
+            if before is None:
+                before = qkv.new_zeros(sequences, self.conv_size - 1, qkv.shape[-1])
+            before = before.to(qkv.dtype)
+            qkv, history = causal_convolution(qkv, self.conv_weight, before, cu_seqlens, kept)
         qkv = functional.silu(qkv)
         g, beta, lam = self._gates(hidden)
         if padding is not None:
@@ -194,12 +280,23 @@ class QDelta(Module):
         q, k = (torch.unflatten(part, -1, (self.num_heads, self.head_dim)) for part in (q, k))
         v = torch.unflatten(v, -1, (self.num_v_heads, self.head_v_dim))
         state = None if cache is None else cache.state
-        call = Call(q, k, v, g, beta, lam, None, state, cu_seqlens, l2norm=True, rule=self.rule)
+        call = Call(
+            q, k, v, g=g, beta=beta, lam=lam, initial_state=state, cu_seqlens=cu_seqlens,
+            l2norm=True, rule=self.rule, out_dtype=_output_dtype(v, state),
+        )  # fmt: skip
         out, state = layer_kernel(call, cache is not None)
         if cache is not None:
-            # A copy, or the history would keep the whole prompt alive.
-            cache.state, cache.history = state, None if history is None else history.clone()
+            recent = RecentCall(call, before, projected, kept) if cu_seqlens is None else None
+            store(cache, state, history, recent)
         return self._gated_output(out, hidden)
+
+    def _require_memory(self, hidden: Tensor) -> None:
+        """Some of torch's own operators answer a weight on the meta device with garbage."""
+        if hidden.is_meta:
+            return
+        for name in _INITIALISERS:
+            if hasattr(self, name) and getattr(self, name).is_meta:
+                raise bad(name, f"a parameter on {hidden.device}", "one on the meta device")
 
     def _count_sequences(
         self, hidden: Tensor, cache: Cache | None, cu_seqlens: Tensor | None, mask: Tensor | None

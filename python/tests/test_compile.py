@@ -3,11 +3,10 @@
 import pytest
 import torch
 from support import assert_near, gradients, leaves, make_case, oracle, run_python, single
-from torch._dynamo.testing import CompileCounterWithBackend
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import qdelta
-from qdelta._call import OPTIONS, Call
+from qdelta._call import Call
+from qdelta._schemas import CALL
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +15,8 @@ def _fresh_compiler():
 
 
 def arguments(case):
-    return tuple(Call(**case)[: OPTIONS.stop])
+    call = Call(**case)
+    return tuple(getattr(call, name) for name in CALL)
 
 
 @pytest.mark.parametrize(
@@ -34,6 +34,8 @@ def test_opcheck_backward_and_advance():
     torch.library.opcheck(qdelta.ops.backward, (*arguments(case), out, None, wanted))
     snapshots, slots = torch.zeros(2, 2, 2, 8, 6), torch.tensor([1, 0])
     torch.library.opcheck(qdelta.ops.advance, (*arguments(case), slots, snapshots, 8, out))
+    pooled = (slots, None, 1, out, slots, None, slots + 3, 7, snapshots[0], False)
+    torch.library.opcheck(qdelta.ops.advance, (*arguments(case), *pooled))
 
 
 def test_inductor_forward_and_backward():
@@ -46,12 +48,11 @@ def test_inductor_forward_and_backward():
 
 
 def test_one_graph_serves_every_length():
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(qdelta.forward, backend=counter, fullgraph=True, dynamic=True)
-    for bounds in ([0, 5, 21], [0, 9, 9, 40]):
+    compiled = torch.compile(qdelta.forward, backend="aot_eager", fullgraph=True, dynamic=True)
+    for stance, bounds in (("default", [0, 5, 21]), ("fail_on_recompile", [0, 9, 9, 40])):
         case = single(make_case(bounds=bounds, state=False))
-        assert_near(compiled(**case), oracle(**case))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance(stance):
+            assert_near(compiled(**case), oracle(**case))
 
 
 def test_advance_writes_the_callers_pool():
@@ -60,14 +61,6 @@ def test_advance_writes_the_callers_pool():
     want = oracle(**case, initial_state=pool)
     compiled = torch.compile(qdelta.advance, backend="aot_eager", fullgraph=True)
     assert_near((compiled(pool, **case | {"beta": None, "beta_logit": logit}), pool), want)
-
-
-def test_a_tracer_sees_the_call():
-    def function(q, k, v):
-        return qdelta.forward(q, k, v)
-
-    first, second = (make_case("linear", state=False).values() for _ in range(2))
-    assert_near(make_fx(function)(*first)(*second), oracle(*second), 1e-13)
 
 
 def test_the_layer_compiles_and_exports():

@@ -1,8 +1,10 @@
 """CUDA tensors. These need a GPU, and an extension built with QDELTA_CUDA=ON."""
 
+import warnings
+
 import pytest
 import torch
-from support import RULES, assert_near, gradients, leaves, make_case, oracle, single
+from support import RULES, assert_near, gradients, leaves, make_case, oracle, run_python, single
 
 import qdelta
 
@@ -33,7 +35,7 @@ def test_work_goes_to_the_current_stream():
     case = large_case()
     inputs, v = on_gpu(case), case["v"].cuda()
     with torch.cuda.stream(torch.cuda.Stream()):
-        qdelta.forward(**inputs)  # Allocating the workspace may synchronise.
+        qdelta.forward(**inputs)  # A first allocation may synchronise.
         inputs["v"].zero_()
         torch.cuda.synchronize()
         # On any other stream the kernel would run at once, and see zeros.
@@ -127,7 +129,7 @@ def test_patched_transformers_trains():
     want = step()
     with qdelta.patch_transformers(), torch.profiler.profile(acc_events=True) as profile:
         got = step()
-    assert any(event.name == "qdelta::backward" for event in profile.events())
+    assert any(event.name == "QDeltaFunctionBackward" for event in profile.events())
     assert_near(got, want, 3e-2)
 
 
@@ -135,3 +137,129 @@ def test_what_is_refused():
     case = large_case()
     with pytest.raises(qdelta.Error, match=r"^beta: expected CUDA memory, got host memory"):
         qdelta.forward(**on_gpu(case) | {"beta": case["beta"]})
+
+
+def flat_results(function, case):
+    """The results of a forward and a backward pass, in one tensor."""
+    results = function(**case)
+    inputs = [t for t in case.values() if torch.is_tensor(t) and t.requires_grad]
+    found = torch.autograd.grad(results, inputs, [torch.ones_like(t) for t in results])
+    return flat([tensor.detach().float() for tensor in (*results, *found)])
+
+
+def test_the_report():
+    case = on_gpu(large_case())
+    forward, backward = qdelta.explain(**case), qdelta.explain(**case, backward=True)
+    assert (forward.method, backward.method, forward.obstacle) == ("chunked", "chunked", "")
+    assert backward.workspace_bytes > 0
+    assert qdelta.explain(**on_gpu(large_case(tokens=1))).method == "recurrent"
+
+
+def test_one_warning_for_a_large_call_on_a_slow_kernel():
+    # The tensor cores take no K beyond 256.
+    q = torch.full((1, 1024, 2, 264), 0.01, dtype=torch.bfloat16, device="cuda")
+    qdelta._native.obstacles_reported.clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for tokens in (q[:, :32], q[..., :256].repeat(1, 2, 1, 1), q, q):
+            qdelta.forward(tokens, tokens, tokens)
+    (warning,) = caught
+    assert warning.category is qdelta.SlowKernelWarning
+    assert qdelta.explain(q, q, q).obstacle in str(warning.message)
+
+
+def test_the_workspace_is_torchs_and_goes_back():
+    def outside_torch():
+        torch.cuda.synchronize()
+        free, total = torch.cuda.mem_get_info()
+        return total - free - torch.cuda.memory_reserved()
+
+    small = leaves(on_gpu(large_case(tokens=1024, state=False)))
+    large = leaves(
+        {name: t.detach().repeat(16, 8, *[1] * (t.ndim - 2)) for name, t in small.items()}
+    )
+    workspace = qdelta.explain(**large, backward=True).workspace_bytes
+    flat_results(qdelta.forward, small)
+    outside, allocated = outside_torch(), torch.cuda.memory_allocated()
+    out, _ = qdelta.forward(**large)
+    torch.cuda.reset_peak_memory_stats()
+    torch.autograd.grad(out, list(large.values()), out.detach())
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() >= workspace > 2**28
+    del out, _
+    assert torch.cuda.memory_allocated() == allocated
+    assert outside_torch() - outside < workspace / 4  # Kernels are loaded on first use.
+
+
+def test_two_graphs_of_one_stream_replay_at_once():
+    capture, runs = torch.cuda.Stream(), []
+    for _ in range(2):
+        with torch.cuda.stream(capture):
+            case = leaves(on_gpu(large_case(tokens=2048)))
+            want, graph = flat_results(qdelta.forward, case), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=capture):
+            got = flat_results(qdelta.forward, case)
+        runs.append((graph, torch.cuda.Stream(), got, want, case))
+    torch.cuda.empty_cache()
+    for _ in range(20):
+        for graph, stream, *_ in runs:
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(1_000_000)  # so that both are queued before either starts
+                graph.replay()
+        torch.cuda.synchronize()
+        assert all(torch.equal(got, want) for _, _, got, want, _ in runs)
+
+
+def test_no_context_without_a_call_on_the_gpu():
+    script = """
+import torch, qdelta
+q = torch.ones(1, 70, 1, 16, requires_grad=True)
+qdelta.forward(q, q, q), qdelta.explain(q, q, q)
+print(torch._C._cuda_hasPrimaryContext(0))
+"""
+    assert run_python("-c", script).split() == ["False"]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_no_context_on_a_gpu_that_the_call_never_used():
+    script = """
+import torch, qdelta
+q = torch.ones(1, 70, 1, 16, dtype=torch.bfloat16, device="cuda:1")
+out, _ = qdelta.forward(q, q, q)
+qdelta.backward(q, q, q, grad_out=out), qdelta.explain(q, q, q)
+print(out[0, 0, 0, 0].item(), torch._C._cuda_hasPrimaryContext(0), torch.cuda.current_device())
+"""
+    assert run_python("-c", script).split() == ["4.0", "False", "0"]
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.parametrize("size", [1, 1e7])
+@torch.no_grad()
+def test_an_fp16_layer_with_a_carried_state(tokens, size):
+    layer, hidden = qdelta.nn.QDelta(128, 2), torch.randn(1, tokens, 128)
+    state = size * torch.randn(1, 2, 64, 128)
+    want = layer(hidden, qdelta.nn.Cache(state))
+    assert_near(
+        layer.cuda().half()(hidden.cuda().half(), qdelta.nn.Cache(state.cuda())), want, 1e-2
+    )
+
+
+def test_a_cycle_of_deferred_decode_in_a_graph():
+    case = large_case(tokens=4, state=False)
+    inputs, pool = on_gpu(case), torch.zeros(2, 4, 128, 128).cuda()
+    decode = qdelta.serving.DeferredDecode(pool, torch.arange(2).cuda(), 4)
+
+    def cycle():
+        steps = [decode.step(**{n: t[:, i : i + 1] for n, t in inputs.items()}) for i in range(4)]
+        return torch.cat(steps, 1)
+
+    cycle()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = cycle()
+    graph.replay()
+    assert_near((out, pool), oracle(**case, initial_state=oracle(**case)[1]), 8e-3)
+
+
+def test_tangents_are_refused():
+    case = on_gpu(large_case(tokens=3))
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda v: qdelta.forward(**case | {"v": v}), (case["v"],), (case["v"],))

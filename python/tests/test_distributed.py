@@ -82,7 +82,42 @@ def an_error_on_one_rank_reaches_all():
         qdelta.distributed.forward(**part | ({"v": part["v"][..., 1:]} if odd else {}))
     part = own_part(make_case(bounds=[0, 21], state=False), [7, 7, 7])
     with pytest.raises(qdelta.Error, match="cu_seqlens" if odd else "an error on rank 1"):
-        qdelta.distributed.forward(**part | ({"cu_seqlens": torch.tensor([0, 7])} if odd else {}))
+        qdelta.distributed.forward(**part | ({"cu_seqlens": torch.tensor([0, 22])} if odd else {}))
+
+
+def ranks_that_disagree_all_raise():
+    part = own_part(make_case(bounds=[0, 5, 21], dims=(4, 4)), [7, 7, 7])
+    odd = dist.get_rank() == 2
+    for name, other in [
+        ("initial_state", None),
+        ("initial_state", part["initial_state"].flip(0)),
+        ("cu_seqlens", torch.tensor([0, 6, 21])),
+        ("state_layout", "vk"),
+    ]:
+        with pytest.raises(qdelta.Error, match=f"^{name}: expected the same on every rank"):
+            qdelta.distributed.forward(**part | ({name: other} if odd else {}))
+    with torch.set_grad_enabled(not odd), pytest.raises(qdelta.Error, match="no_grad on rank 2"):
+        qdelta.distributed.forward(**leaves(part))
+    for name, value in [("gamma", 1), ("variant", "transposed-gram"), ("q", None)]:
+        with pytest.raises((qdelta.Error, TypeError), match=name if odd else "on rank 2"):
+            qdelta.distributed.forward(**part | ({name: value} if odd else {}))
+
+
+def a_rank_without_tokens_or_gradients_strands_no_one():
+    case, lengths, empty = make_case(), [12, 0, 9], dist.get_rank() == 1
+    whole = leaves(case)
+    oracle(**whole)[0].sum().backward()
+    for state_needs_gradient in (False, True):
+        part = own_part(case if empty else leaves(case), lengths)
+        state = case["initial_state"].clone().requires_grad_(state_needs_gradient)
+        loss = qdelta.distributed.forward(**part | {"initial_state": state})[0].sum()
+        if not empty:
+            want = whole["k"].grad.split(lengths, 1)[dist.get_rank()]
+            assert_near(torch.autograd.grad(loss, part["k"])[0], want, 1e-11)
+        elif state_needs_gradient:
+            torch.autograd.grad(loss, state)
+        else:
+            loss.backward()
 
 
 def data_parallel_layers():
@@ -101,6 +136,8 @@ SCENARIOS = [
     a_reset_under_autocast,
     a_subgroup,
     an_error_on_one_rank_reaches_all,
+    ranks_that_disagree_all_raise,
+    a_rank_without_tokens_or_gradients_strands_no_one,
     data_parallel_layers,
 ]
 

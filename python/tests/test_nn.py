@@ -141,3 +141,55 @@ def test_a_bad_call_leaves_the_cache_alone():
             layer(h, cache, **keywords)
     assert cache.state is state
     assert cache.history is history
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@torch.no_grad()
+def test_an_fp16_layer_survives_a_large_state(autocast):
+    layer, h, state = QDelta(16, 2), hidden(1, 3).float(), 1e7 * torch.randn(1, 2, 8, 16)
+    want = layer(h, Cache(state))
+    with torch.autocast("cpu", torch.float16, enabled=autocast):
+        got = layer(h, Cache(state)) if autocast else layer.half()(h.half(), Cache(state))
+    assert got.dtype == torch.float16
+    assert_near(got, want, 5e-3)
+
+
+def assert_initialised(layer):
+    assert layer.lam_bias.tolist() == pytest.approx([-0.8])
+    assert (layer.norm_weight == 1).all()
+    assert ((layer.A_log > 0) & (layer.A_log.exp() <= 16)).all()
+    assert ((softplus(layer.dt_bias) > 9e-4) & (softplus(layer.dt_bias) < 0.11)).all()
+    assert 0.4 < layer.conv_weight.abs().max() <= 0.5
+    assert {type(parameter) for parameter in layer.parameters()} == {torch.nn.Parameter}
+
+
+def test_a_layer_that_is_built_on_the_meta_device():
+    with torch.device("meta"):
+        layer = QDelta(16, 2)
+        assert layer(torch.empty(1, 5, 16)).shape == (1, 5, 16)
+    with pytest.raises(qdelta.Error, match=r"^norm_weight: .* meta"):
+        layer(torch.randn(1, 5, 16))
+    assert_initialised(layer.double().to_empty(device="cpu"))
+
+
+def test_from_pretrained_initialises_only_what_a_checkpoint_lacks(tmp_path):
+    import transformers
+
+    class Config(transformers.PreTrainedConfig):
+        model_type = "one_mixer"
+        rule: str = "deltanet"
+
+    class Model(transformers.PreTrainedModel):
+        config_class = Config
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.mixer = QDelta(16, 2, rule=config.rule)
+            self.post_init()
+
+    saved = Model(Config())
+    saved.save_pretrained(tmp_path)
+    loaded = Model.from_pretrained(tmp_path, rule="qdelta").mixer
+    assert_initialised(loaded)
+    for name, parameter in saved.mixer.named_parameters():
+        assert torch.equal(loaded.get_parameter(name), parameter), name

@@ -66,6 +66,24 @@ def test_the_gil_is_released():
     assert seen_halfway
 
 
+@pytest.mark.parametrize(
+    "call", ["forward(q, q, q)", "backward(q, q, q, grad_out=q)", "trace(q, q, q)"]
+)
+def test_the_process_may_end_while_daemon_threads_are_in_a_call(call):
+    script = f"""
+import threading, time, numpy as np, qdelta
+q, called = np.ones((1, 16, 1, 8), np.float32), threading.Event()
+def serve():
+    while True:
+        qdelta.{call}
+        called.set()
+for _ in range(3):
+    threading.Thread(target=serve, daemon=True).start()
+print(called.wait())
+"""
+    assert run_python("-c", script).strip() == "True"
+
+
 def test_running_out_of_memory_is_an_exception():
     one = np.ones((1, 1, 1, 1), np.float32)
     keys = np.broadcast_to(one, (1, 1, 1, 2**46))

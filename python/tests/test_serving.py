@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import as_numpy, assert_near, gradients, leaves, make_case, oracle, single
 from torch.nn.functional import softplus
+from torch.utils.flop_counter import FlopCounterMode
 
 import qdelta
 
@@ -131,3 +132,85 @@ def test_linear_decay():
 def test_raw_gates_that_do_not_fit(kind, change, message):
     with pytest.raises(qdelta.Error, match=f"^{message}"):
         qdelta.forward(**kind(raw_case(False)) | change)
+
+
+def traced(function):
+    """The function through the operators, as a tracer has it."""
+
+    def call(**keywords):
+        with FlopCounterMode(display=False):
+            return function(**keywords)
+
+    return call
+
+
+ADVANCES = pytest.mark.parametrize(
+    "advance",
+    [qdelta.advance, traced(qdelta.advance), lambda **case: qdelta.advance(**as_numpy(case))],
+    ids=["torch", "operator", "numpy"],
+)
+
+
+def bucket():
+    """Sequences of 4, 20 and 2 tokens in room for 28, a pool, and a way to run one by itself."""
+    case, pool = make_case(bounds=[0, 4, 24, 26, 28], state=False), torch.randn(8, 2, 8, 6).double()
+    case["cu_seqlens"] = case["cu_seqlens"][:-1]
+    tokens = {name: tensor for name, tensor in case.items() if name != "cu_seqlens"}
+    for tensor in tokens.values():
+        tensor[:, 26:] = math.nan
+
+    def alone(begin, end, state):
+        part = {name: tensor[:, begin:end] for name, tensor in tokens.items()}
+        out, states = oracle(**part, initial_state=None if state is None else state[None])
+        return out, states[0]
+
+    return case, pool, alone
+
+
+@ADVANCES
+def test_a_shared_prefix_and_snapshots_in_the_pool(advance):
+    case, pool, alone = bucket()
+    pool[3] = math.nan
+    before = pool.clone()
+    out = advance(
+        state=pool, **case, slots=torch.tensor([1, 2, 3]), initial_slots=torch.tensor([7, 7, -1]),
+        snapshot_slots=torch.tensor([[-1, -1], [0, 5], [-1, -1]]), snapshot_every=8, padding_slot=0,
+    )  # fmt: skip
+    runs = alone(0, 4, before[7]), alone(4, 24, before[7]), alone(24, 26, None)
+    assert_near(out, torch.cat([*(o for o, _ in runs), torch.zeros(1, 2, 2, 6)], 1), 1e-13)
+    assert_near(pool[1:4], torch.stack([state for _, state in runs]), 1e-13)
+    assert_near(pool[5], alone(4, 20, before[7])[1], 1e-13)
+    assert torch.equal(pool[[0, 4, 6, 7]], before[[0, 4, 6, 7]])
+
+
+@ADVANCES
+def test_commit_into_another_pool(advance):
+    case, source, alone = bucket()
+    pool, indices = torch.ones(3, 2, 8, 6).double(), torch.tensor([2, 1, 0])
+    more = {"slots": indices, "initial_slots": indices + 4, "commit": torch.tensor([0, 17, 2])}
+    out = advance(state=pool, **case, **more, source=source)
+    assert_near(out[:, 4:24], alone(4, 24, source[5])[0], 1e-13)
+    want = alone(24, 26, source[4])[1], alone(4, 21, source[5])[1], torch.ones(2, 8, 6)
+    assert_near(tuple(pool), want, 1e-13)
+    with pytest.raises(qdelta.Error, match=r"^source: expected \[N, Hv, K, V\]"):
+        advance(state=pool, **case, **more, source=source[..., 1:])
+
+
+def test_tokens_after_the_last_bound_have_zero_gradients():
+    case, _, _ = bucket()
+    short = {name: t if name == "cu_seqlens" else t[:, :26] for name, t in case.items()}
+    got, want = (leaves(c) for c in (case, short))
+    for function, inputs in ((qdelta.forward, got), (oracle, want)):
+        function(**inputs)[0].sum().backward()
+    for name in case.keys() - {"cu_seqlens"}:
+        assert_near(got[name].grad[:, :26], want[name].grad, 1e-11)
+        assert not got[name].grad[:, 26:].any()
+
+
+@pytest.mark.parametrize("kind", [dict, as_numpy, leaves])
+def test_the_bounded_gate(kind):
+    case = raw_case(True)
+    a, a_log, dt_bias = (case.pop(name) for name in ("a", "a_log", "dt_bias"))
+    want = qdelta.forward(**case, g=-5 * (a_log.exp()[:, None] * (a + dt_bias)).sigmoid())
+    case |= {"a": a, "a_log": a_log, "dt_bias": dt_bias, "lower_bound": -5.0}
+    assert_near(qdelta.forward(**kind(case)), want, 1e-13)

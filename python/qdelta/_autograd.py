@@ -1,0 +1,59 @@
+"""Autograd for calls that nothing traces, which is several times cheaper than the operators'."""
+
+import itertools
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qdelta import _eager, ops
+from qdelta._call import DIFFERENTIABLE, Call
+from qdelta._schemas import BACKWARD, SAVED, join
+from qdelta._tracing import need_gradient
+
+_saved_of = operator.attrgetter(*SAVED)
+_NOTHING_SAVED = dict.fromkeys(SAVED)
+
+
+class QDeltaFunction(torch.autograd.Function):
+    """Takes whether to return the final state, the call, and its tensors again for autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, final_state: bool, call: Call, *tensors: Any) -> tuple[Any, Any]:
+        results = _eager.forward(call, final_state)
+        ctx.save_for_backward(*tensors)
+        ctx.options = call._replace(**_NOTHING_SAVED)
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Any, grad_state: Any) -> tuple[Tensor | None, ...]:
+        call = ctx.options._replace(**dict(zip(SAVED, ctx.saved_tensors, strict=True)))
+        _, _, *needed = ctx.needs_input_grad
+        gradients = backward(call, grad_out, grad_state, list(itertools.compress(SAVED, needed)))
+        return None, None, *map(gradients.get, SAVED)
+
+
+def forward(call: Call, final_state: bool) -> tuple[Any, Any]:
+    """For a call without raw gates."""
+    apply: Any = QDeltaFunction.apply
+    results: tuple[Any, Any] = apply(final_state, call, *_saved_of(call))
+    return results
+
+
+def _without_memory(gradient: Tensor | None) -> bool:
+    """Autograd has a kind of zeros that only the dispatcher can read."""
+    return gradient is not None and gradient._is_zerotensor()
+
+
+def backward(
+    call: Call, grad_out: Tensor | None, grad_state: Tensor | None, wanted: list[str]
+) -> dict[str, Tensor]:
+    """The wanted gradients. The operator serves tracers, and refuses a second derivative."""
+    plain = need_gradient(call, grad_out, grad_state) is False
+    if plain and not _without_memory(grad_out) and not _without_memory(grad_state):
+        return _eager.backward(call, grad_out, grad_state, wanted)
+    flags = [name in wanted for name in DIFFERENTIABLE]
+    arguments = join(BACKWARD, call, grad_out=grad_out, grad_state=grad_state, wanted=flags)
+    return dict(zip(wanted, ops.backward(*arguments), strict=True))
