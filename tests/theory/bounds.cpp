@@ -230,6 +230,23 @@ TEST_CASE("the readouts' cosine and energies") {
   CHECK(summarize(first).query_energy == about(1));
 }
 
+TEST_CASE("energies do not depend on whether there are fewer tokens than directions") {
+  // Tokens whose q and k are zero add no energy, and make the readouts more than V.
+  Case c = generate({.tokens = 30, .value_dim = 12, .seed = seed()});
+  for (Tensor* vectors : {&c.q, &c.k}) fill(vectors->view().slice(1, 5, 30), 0);
+  const Trace many = trace_of(c);
+  const Trace few = trace(c.inputs().tokens(0, 5), c.states());
+  for (const auto& [name, field] : Trace::per_head()) {
+    double total = 0;
+    for (Index i = 0; i < 12; ++i) {
+      INFO(name << ' ' << i);
+      CHECK(std::abs((few.*field).view().get(1, i) - (many.*field).view().get(1, i)) < 1e-9);
+      total += (few.*field).view().get(1, i);
+    }
+    CHECK(total == about(1));
+  }
+}
+
 TEST_CASE("each head and packed sequence is traced as it would be alone") {
   const Case c = generate({.lengths = {5, 0, 9},
                            .value_heads = 4,

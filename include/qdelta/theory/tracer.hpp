@@ -6,8 +6,8 @@
 
 #include "qdelta/core/validate.hpp"
 #include "qdelta/reference/gather.hpp"
-#include "qdelta/reference/principal.hpp"
 #include "qdelta/theory/bounds.hpp"
+#include "qdelta/theory/energy.hpp"
 #include "qdelta/theory/trace.hpp"
 
 namespace qdelta {
@@ -20,8 +20,8 @@ class HeadTracer {
       : problem_(problem),
         head_(head),
         trace_(trace),
-        key_moments_(Matrix::Zero(problem.shape.value_dim, problem.shape.value_dim)),
-        query_moments_(key_moments_) {}
+        by_key_(Matrix::Zero(problem.shape.value_dim, problem.shape.batch * problem.shape.tokens)),
+        by_query_(by_key_) {}
 
   void follow(Index n) {
     const Sequence sequence = problem_.sequence(n);
@@ -44,10 +44,11 @@ class HeadTracer {
 
   /// The principal directions are the eigenvectors of Σ y yᵀ, for the readouts y of all tokens.
   void record_energies() {
-    const Matrix of_queries = principal_directions(query_moments_);
-    record_shares(trace_.query_energy, query_moments_, of_queries);
-    record_shares(trace_.key_energy, key_moments_, principal_directions(key_moments_));
-    record_shares(trace_.key_energy_on_query, key_moments_, of_queries);
+    const Matrix of_queries = occupied_directions(by_query_);
+    const auto row = [&](Tensor& shares) { return shares.view().select(0, head_); };
+    share_energy(by_query_, of_queries, row(trace_.query_energy));
+    share_energy(by_key_, occupied_directions(by_key_), row(trace_.key_energy));
+    share_energy(by_key_, of_queries, row(trace_.key_energy_on_query));
   }
 
  private:
@@ -75,8 +76,9 @@ class HeadTracer {
     const Vector by_query = read(inputs_.q.row(t));
     record(trace_.cosine, t, by_key.dot(by_query) / (by_key.norm() * by_query.norm()));
     if (!std::isfinite(by_key.squaredNorm() + by_query.squaredNorm())) return;
-    key_moments_.noalias() += by_key * by_key.transpose();
-    query_moments_.noalias() += by_query * by_query.transpose();
+    const Index column = sequence_.row * problem_.shape.tokens + sequence_.begin + t;
+    by_key_.col(column) = by_key;
+    by_query_.col(column) = by_query;
   }
 
   void step(Index t) {
@@ -124,18 +126,10 @@ class HeadTracer {
   /// A factor of 0 clears even a bound that has overflowed.
   static double carried(double factor, double bound) { return factor == 0 ? 0 : factor * bound; }
 
-  void record_shares(Tensor& shares, const Matrix& moments, const Matrix& directions) const {
-    for (Index i = 0; i < directions.cols(); ++i) {
-      const Vector direction = directions.col(i);
-      const Vector image = moments.transpose() * direction;
-      shares.view().set(std::fmax(direction.dot(image), 0) / moments.trace(), head_, i);
-    }
-  }
-
   const Problem& problem_;
   Index head_;
   Trace& trace_;
-  Matrix key_moments_, query_moments_;
+  Matrix by_key_, by_query_;  ///< a column for each token's readout, or zeros
   Sequence sequence_{};
   reference::Head<double> inputs_;
   Matrix state_;
