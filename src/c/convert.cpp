@@ -124,10 +124,9 @@ constexpr int arguments_without_a_field() {
   const TheirCall call{};
   const qdelta_gradients all{};
   const TheirGradients gradients{all, all};
-  int count = 0;
+  int count = detail::kTensorCount;
   const auto add = [&](const auto&...) { ++count; };
   const auto subtract = [&](const auto&...) { --count; };
-  detail::tensor_table(add);
   detail::option_table(add);
   detail::for_each_tensor(subtract, call);
   detail::for_each_tensor(subtract, gradients);

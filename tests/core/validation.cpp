@@ -246,9 +246,9 @@ TEST_CASE_METHOD(PoolCall, "conflicts between slots") {
   CHECK(with({1, 2, 3}, {0, 0, 1}) ==
         "initial_slots: expected to read no slot that another sequence writes, got 1 at index 2");
   CHECK(with({1, 2, 3}, {}, {}, {4, 3, -1, -1, -1, -1}) ==
-        "slots: expected each slot at most once, got again 3 at index 2");
+        "snapshot_slots: expected a slot that nothing else writes, got 3 at index [0, 1]");
   CHECK(with({1, 2, 3}, {}, {}, {4, 4, -1, -1, -1, -1}) ==
-        "snapshot_slots: expected each slot at most once, got again 4 at index [0, 1]");
+        "snapshot_slots: expected a slot that nothing else writes, got 4 at index [0, 1]");
   CHECK_THAT(with({1, 2, 3}, {0, 0, 4}, {}, {4, 5, -1, -1, -1, -1}), contains("another sequence"));
   SECTION("a sequence may overwrite the row that it starts from") {
     CHECK(with({1, 2, 3}, {4, 0, 0}, {}, {4, 5, -1, -1, -1, -1}) == "accepted");

@@ -116,6 +116,12 @@ constexpr void option_table(const Row& row) {
 #undef QDELTA_TENSOR
 #undef QDELTA_FIELD
 
+inline constexpr int kTensorCount = [] {
+  int count = 0;
+  tensor_table([&](const auto&...) { ++count; });
+  return count;
+}();
+
 /// Calls `visit(argument, its field in each of the calls)` for each tensor that they all have.
 /// A call is any struct with some of the members inputs, states, options, out, given and wanted.
 template <class Visit, class... Calls>

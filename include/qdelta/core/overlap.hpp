@@ -14,6 +14,10 @@ struct ByteRange {
   Index length;
 };
 
+inline bool lie_apart(const ByteRange& a, const ByteRange& b) {
+  return a.first + a.length <= b.first || b.first + b.length <= a.first;
+}
+
 /// With a period, axes that step by multiples of it are left out: the range of one "row".
 inline ByteRange byte_range(const View& tensor, Index period = 0) {
   const Index element = size_of(tensor.dtype);
@@ -32,11 +36,7 @@ inline ByteRange byte_range(const View& tensor, Index period = 0) {
 /// True unless the views lie apart, or take different parts of each row of one buffer, as slices
 /// of a fused projection do. Stranger interleavings count as overlapping.
 inline bool may_overlap(const View& a, const View& b) {
-  if (!a || !b) return false;
-  const ByteRange whole_a = byte_range(a);
-  const ByteRange whole_b = byte_range(b);
-  if (whole_a.first + whole_a.length <= whole_b.first) return false;
-  if (whole_b.first + whole_b.length <= whole_a.first) return false;
+  if (!a || !b || lie_apart(byte_range(a), byte_range(b))) return false;
   if (a.size() == 0 || b.size() == 0) return false;
   for (const View* source : {&a, &b}) {
     for (int axis = 0; axis < source->rank(); ++axis) {

@@ -80,6 +80,13 @@ inline void require_usable(const Named& argument, Device device, bool floating =
   }
 }
 
+inline void require_distinct_elements(const Named& written) {
+  const View& tensor = written.tensor;
+  if (!may_overlap_itself(tensor)) return;
+  throw Error(written.name, "a separate address for each element",
+              describe(tensor) + " with strides " + to_string(tensor.strides));
+}
+
 inline void require_apart(const Named& written, const char* other_name, const View& other) {
   if (!may_overlap(written.tensor, other)) return;
   throw Error(written.name, Phrase{"memory of its own"},

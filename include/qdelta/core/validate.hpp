@@ -89,32 +89,45 @@ inline Problem validate_inputs(const Inputs& in, const States& states = {},
   return validate_call({in, states}, options, device);
 }
 
-/// A result, at `field` of the call, shares no element with itself, an input or an earlier result.
-inline void require_own_memory(const CallTensors& call, const Named& result, const void* field) {
-  if (may_overlap_itself(result.tensor)) {
-    throw Error(result.name, "a separate address for each element",
-                describe(result.tensor) + " with strides " + to_string(result.tensor.strides));
-  }
-  const States& states = call.states;
-  const bool in_place = field == &states.final && same_elements(states.initial, states.final);
-  bool earlier = true;
-  for_each_tensor(
-      [&](const Argument& argument, const auto& other) {
-        const void* address = &other;
-        earlier = earlier && address != field;
-        if (!other || (argument.is(kWritten) && !earlier)) return;
-        if (!in_place || address != &states.initial) require_apart(result, argument.name, other);
-      },
-      call);
-}
+/// A tensor that a call has. One of the two pointers is null.
+struct Present {
+  const char* name;
+  const View* input;
+  const MutableView* result;
+  ByteRange bytes;
 
+  static Present of(const char* name, const View& in) {
+    return {name, &in, nullptr, byte_range(in)};
+  }
+  static Present of(const char* name, const MutableView& out) {
+    return {name, nullptr, &out, byte_range(out)};
+  }
+  [[nodiscard]] View view() const { return input != nullptr ? *input : View(*result); }
+};
+
+/// No result shares an element with itself, an input or another result, but for a state that is
+/// updated in place.
 inline void require_writable(const CallTensors& call) {
+  Present storage[kTensorCount];
+  Present* end = storage;
   for_each_tensor(
       [&](const Argument& argument, const auto& tensor) {
-        if (!argument.is(kWritten) || !tensor) return;
-        require_own_memory(call, {argument.name, tensor}, &tensor);
+        if (tensor) *end++ = Present::of(argument.name, tensor);
       },
       call);
+  const States& states = call.states;
+  for (const Present* own = storage; own != end; ++own) {
+    if (own->result == nullptr) continue;
+    const Named result{own->name, *own->result};
+    require_distinct_elements(result);
+    for (const Present* other = storage; other != end; ++other) {
+      if ((other->result != nullptr && other >= own) || lie_apart(own->bytes, other->bytes))
+        continue;
+      const bool states_pair = own->result == &states.final && other->input == &states.initial;
+      if (states_pair && same_elements(states.initial, states.final)) continue;
+      require_apart(result, other->name, other->view());
+    }
+  }
 }
 
 inline Problem validate(const Inputs& in, const States& states, const MutableView& out,

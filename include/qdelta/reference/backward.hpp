@@ -21,8 +21,8 @@ class ReferenceBackward {
   void run() {
     for (Index n = 0; n < problem_.shape.sequences; ++n) {
       for (Index head = 0; head < problem_.shape.value_heads; ++head) {
-        for (Index reader = 0; reader < problem_.query_group_size(); ++reader)
-          add_reader(n, head, reader);
+        for (Index member = 0; member < problem_.query_group_size(); ++member)
+          add_query_head(n, head, member);
       }
     }
     for (const Sum* sum : {&q_, &k_, &v_, &log_decay_, &beta_, &lambda_, &x_, &initial_}) {
@@ -49,15 +49,16 @@ class ReferenceBackward {
     }
   };
 
-  /// Gradients are linear in those of the results, so each reader of a state adds its own share.
-  void add_reader(Index n, Index head, Index reader) {
+  /// Gradients are linear in those of the results, so each query head of a group adds its own
+  /// share.
+  void add_query_head(Index n, Index head, Index member) {
     const Sequence sequence = problem_.sequence(n);
-    const Index out_head = problem_.output_head(head, reader);
-    const auto inputs = gather_head<Real>(problem_, sequence, head, reader);
+    const Index out_head = problem_.output_head(head, member);
+    const auto inputs = gather_head<Real>(problem_, sequence, head, member);
     const Matrix d_out = given_.out ? to_matrix<Real>(head_rows(given_.out, sequence, out_head))
                                     : Matrix::Zero(sequence.length(), problem_.shape.value_dim);
     Matrix d_state =
-        gather_state<Real>(problem_, reader == 0 ? given_.final_state : View{}, n, head);
+        gather_state<Real>(problem_, member == 0 ? given_.final_state : View{}, n, head);
     auto d = reference::gradients(inputs, gather_state<Real>(problem_, problem_.initial, n, head),
                                   d_out, d_state);
 

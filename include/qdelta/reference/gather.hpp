@@ -49,11 +49,11 @@ reference::Vector<Real> gather_gate(const Gate& gate, const Sequence& sequence, 
   });
 }
 
-/// One value head of a sequence (or of any run of its tokens), with one of its readers' queries.
+/// One value head of a sequence (or of any run of its tokens), with one query head of its group.
 template <class Real = double>
 reference::Head<Real> gather_head(const Problem& problem, const Sequence& sequence, Index head,
-                                  Index reader = 0) {
-  const Index query_head = problem.query_head(problem.output_head(head, reader));
+                                  Index member = 0) {
+  const Index query_head = problem.query_head(problem.output_head(head, member));
   reference::Head<Real> h;
   h.q = gather_normalised<Real>(problem, head_rows(problem.q, sequence, query_head));
   h.k = gather_normalised<Real>(problem, head_rows(problem.k, sequence, problem.key_head(head)));
