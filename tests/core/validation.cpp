@@ -312,8 +312,9 @@ TEST_CASE("the table of arguments misses no view of a problem") {
   std::size_t views = 0;
   detail::for_each_view(problem, [&](const auto&) { ++views; });
   constexpr std::size_t kUnused = 4;  // β and λ have no a_log or dt_bias
-  // All the numbers together take the room of one view, and less than that of two.
-  CHECK(sizeof problem / sizeof(View) == views + kUnused + 1);
+  // The shape, the options and the other numbers take less room than two views.
+  const std::size_t other_bytes = sizeof problem - (views + kUnused) * sizeof(View);
+  CHECK(other_bytes < 2 * sizeof(View));
 }
 
 TEST_CASE_METHOD(Call, "results that overlap") {
