@@ -157,5 +157,14 @@ TEST_CASE("a small file cannot call for more memory than there is") {
   CHECK_THROWS_WITH(to_case(archive), contains("too large"));
 }
 
+TEST_CASE("a cu_seqlens that ends before T is taken, with a note") {
+  Archive archive = to_archive({generate({.lengths = {30, 10}, .initial_state = false})});
+  REQUIRE(to_case(archive).notes.empty());
+  archive.tensors["cu_seqlens"].view().set(35, 2);
+  const CaseFile file = to_case(archive);
+  REQUIRE(file.notes.size() == 1);
+  CHECK_THAT(file.notes[0], contains("cu_seqlens ends at 35, before T = 40"));
+}
+
 }  // namespace
 }  // namespace qdelta::casefile
