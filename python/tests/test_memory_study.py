@@ -104,6 +104,23 @@ def test_choices_limit_the_answers():
     assert effects["block value"].recall.mean == 1  # The first of a tie, as filler cannot win.
 
 
+def test_a_fact_that_is_stated_twice_leaves_the_one_between_alone():
+    def context(value):
+        return [4, value, FILLER, FILLER, 5, 3, FILLER, 4, value, FILLER]
+
+    question, other = memory.Question([4], 0), memory.Question([FILLER, 5], 3)
+    twice = memory.Source(context(0), context(1), question, 1, others=[other])
+    assert twice.fact == (1, 8)
+    effects = memory.Study(Lookup()).effects([twice], [(0, 1)], ["block value", "donor write"])
+    assert (effects["block value"].recall.mean, effects["block value"].break_rate.mean) == (0, 0)
+    assert effects["donor write"].edit_strength.mean == 1
+    first = dataclasses.replace(twice, fact_positions=[0, 1])
+    assert first.fact == range(2)
+    assert memory.Study(Lookup()).effects([first], [(0, 1)])["block value"].recall.mean == 1
+    with pytest.raises(qdelta.Error, match="fact_positions: expected 0 to 9, got 10"):
+        dataclasses.replace(twice, fact_positions=[10])
+
+
 def test_a_long_sweep_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(_study, "_QUIET_SECONDS", 0)
     for shown in (True, False):

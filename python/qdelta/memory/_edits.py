@@ -1,6 +1,7 @@
 """Interventions, as values that say what to change and where."""
 
 import abc
+import itertools
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, Protocol, get_args
@@ -9,7 +10,16 @@ import numpy as np
 
 from qdelta._call import Array, bad
 from qdelta._native import MemoryHead
-from qdelta.memory._arguments import Values, at_least, doubles, index, integer, span
+from qdelta.memory._arguments import (
+    Tokens,
+    Values,
+    at_least,
+    doubles,
+    index,
+    integer,
+    merged,
+    spans,
+)
 from qdelta.memory._head import Write
 
 
@@ -82,20 +92,19 @@ def _is_array(given: object) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class _SpanEdit(Edit):
-    tokens: int | range
+    tokens: Tokens
 
     def __post_init__(self) -> None:
-        span(self.tokens)
+        spans(self.tokens)
 
-    def _span(self, conv_size: int) -> range:
-        return span(self.tokens)
+    def _spans(self, conv_size: int) -> list[range]:
+        return spans(self.tokens)
 
     def _end(self) -> tuple[str, int]:
-        return "tokens", span(self.tokens).stop
+        return "tokens", spans(self.tokens)[-1].stop
 
     def _acts_in(self, begin: int, end: int, conv_size: int) -> bool:
-        tokens = self._span(conv_size)
-        return max(begin, tokens.start) < min(end, tokens.stop)
+        return any(max(begin, s.start) < min(end, s.stop) for s in self._spans(conv_size))
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,13 +113,14 @@ class _WriteEdit(_SpanEdit):
     #: Take in the conv_size − 1 later writes, over which the layer's convolution spreads a token.
     spread: bool = True
 
-    def _span(self, conv_size: int) -> range:
-        tokens = span(self.tokens)
-        spreads = self.spread and tokens
-        return range(tokens.start, tokens.stop + conv_size - 1) if spreads else tokens
+    def _spans(self, conv_size: int) -> list[range]:
+        reach = conv_size - 1 if self.spread else 0
+        return merged(range(s.start, s.stop + reach) if s else s for s in spans(self.tokens))
 
-    def _writes(self, site: Site) -> tuple[int, int]:
-        return site.within(self._span(site.run._conv_size))
+    def _writes(self, site: Site) -> list[tuple[int, int]]:
+        """The first write and the end of each span that has begun to run."""
+        parts = map(site.within, self._spans(site.run._conv_size))
+        return [(begin, end) for begin, end in parts if begin < end]
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +135,8 @@ class Block(_WriteEdit):
             raise bad("write", "one of value, residual", repr(self.write))
 
     def _apply(self, site: Site) -> None:
-        site.native.block(*self._writes(site), self.write)
+        for begin, end in self._writes(site):
+            site.native.block(begin, end, self.write)
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,13 +144,15 @@ class ReplaceWrite(_WriteEdit):
     """Gives the tokens the donor's k, v, β and x. The decay stays the recipient's."""
 
     donor: Donor
-    donor_start: int | None = None  #: where the donor has them, if elsewhere
+    donor_start: int | None = None  #: where the donor has the first, if elsewhere
 
     def _apply(self, site: Site) -> None:
-        begin, end = self._writes(site)
-        start = begin if self.donor_start is None else at_least("donor_start", self.donor_start, 0)
-        if begin < end:
-            site.native.replace_writes(begin, end, self._donor_head(self.donor, site), start)
+        shift = 0
+        if self.donor_start is not None:
+            shift = at_least("donor_start", self.donor_start, 0) - spans(self.tokens)[0].start
+        for begin, end in self._writes(site):
+            donor = self._donor_head(self.donor, site)
+            site.native.replace_writes(begin, end, donor, begin + shift)
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,14 +163,15 @@ class TurnKey(_WriteEdit):
     amount: float = 1.0
 
     def _apply(self, site: Site) -> None:
-        begin, end = self._writes(site)
-        if begin == end:
+        writes = self._writes(site)
+        if not writes:
             return
         if doubles(self.toward).ndim == 0:
             toward = site.native.keys()[index("toward", self.toward, site.native.length())]
         else:
             toward = doubles(self.toward)
-        site.native.turn_keys(begin, end, toward.reshape(-1, 1), self.amount)
+        for begin, end in writes:
+            site.native.turn_keys(begin, end, toward.reshape(-1, 1), self.amount)
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,13 +181,19 @@ class PatchOutput(_SpanEdit):
     outputs: Donor | Array  #: or an array [tokens, V]
 
     def _apply(self, site: Site) -> None:
-        tokens = span(self.tokens)
+        parts = spans(self.tokens)
+        ends = list(itertools.accumulate(map(len, parts)))
+        for part, end in zip(parts, ends, strict=True):
+            self._patch(site, part, end - len(part), ends[-1])
+
+    def _patch(self, site: Site, tokens: range, first_row: int, count: int) -> None:
         begin, end = site.within(tokens)
         for reader in range(site.native.readers() if begin < end else 0):
             if _is_array(self.outputs):
                 rows = np.atleast_2d(doubles(self.outputs))
-                if rows.ndim != 2 or len(rows) != len(tokens):
-                    raise bad("outputs", f"[{len(tokens)}, V]", list(rows.shape))
+                if rows.ndim != 2 or len(rows) != count:
+                    raise bad("outputs", f"[{count}, V]", list(rows.shape))
+                rows = rows[first_row:]
             else:
                 rows = self._donor_head(self.outputs, site).outputs(reader)[begin:]
                 if len(rows) < end - begin:

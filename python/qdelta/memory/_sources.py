@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qdelta._call import bad
-from qdelta.memory._arguments import at_least, integer
+from qdelta.memory._arguments import at_least, index, integer, spans
 
 
 class Question(NamedTuple):
@@ -41,6 +41,8 @@ class Source:
     others: Sequence[Question] = ()  #: about other facts, for the break rate
     neutral: Sequence[int] | None = None  #: a context of the same length, without the fact
     choices: Sequence[int] | None = None  #: the tokens that compete to be an answer; all by default
+    #: Where the contexts state the fact; by default, the tokens in which they differ.
+    fact_positions: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         names = ["recipient", "donor"]
@@ -49,6 +51,10 @@ class Source:
         plain["question"] = _question("question", self.question)
         plain["donor_answer"] = at_least("donor_answer", self.donor_answer, 0)
         plain["others"] = tuple(_question("others", other) for other in self.others)
+        if self.fact_positions is not None:
+            positions = _tokens("fact_positions", self.fact_positions)
+            length = len(plain["recipient"])
+            plain["fact_positions"] = tuple(index("fact_positions", p, length) for p in positions)
         vars(self).update(plain)
         self._require_a_pair()
 
@@ -65,10 +71,11 @@ class Source:
             raise bad("choices", "every answer", f"none of {sorted(answers - set(self.choices))}")
 
     @property
-    def fact(self) -> range:
-        """From the first token in which the contexts differ to the last."""
-        differing = np.flatnonzero(np.not_equal(self.recipient, self.donor))
-        return range(differing[0], differing[-1] + 1)
+    def fact(self) -> Sequence[int]:
+        """The positions of the fact: a range, or a tuple if other tokens lie between them."""
+        differing = np.flatnonzero(np.not_equal(self.recipient, self.donor)).tolist()
+        parts = spans(self.fact_positions or differing)
+        return parts[0] if len(parts) == 1 else tuple(token for part in parts for token in part)
 
 
 def contexts_of(sources: Iterable[Source]) -> frozenset[Sequence[int]]:

@@ -5,19 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qdelta._call import Call, bad
+from qdelta._call import PER_TOKEN, Call, bad
 from qdelta._layer_kernel import Kernel
 from qdelta.memory._edits import Edit
 from qdelta.memory._run import Run, chosen, host_copy, require_reached, token_bounds
-
-_PER_TOKEN = ("q", "k", "v", "g", "beta", "lam", "x")
 
 
 def _joined(calls: list[Call], lengths: list[int]) -> Call:
     first = calls[0]
     if len(calls) == 1:
         return first
-    given = [name for name in _PER_TOKEN if getattr(first, name) is not None]
+    given = [name for name in PER_TOKEN if getattr(first, name) is not None]
     tensors: dict[str, Any] = {name: [getattr(call, name) for call in calls] for name in given}
     if all(call.cu_seqlens is None for call in calls):
         tensors = {name: torch.cat(parts, 1) for name, parts in tensors.items()}
