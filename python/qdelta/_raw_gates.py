@@ -34,12 +34,18 @@ def _require_consistent(call: Call) -> None:
         raise bad("beta_max", "1 without beta_logit", call.beta_max)
     if not -math.inf < call.beta_max < math.inf:
         raise bad("beta_max", "a finite number", call.beta_max)
+    if call.lower_bound is not None and call.a is None:
+        raise bad("lower_bound", "none, because a is not given", call.lower_bound)
+    if call.lower_bound is not None and not -math.inf < call.lower_bound < 0:
+        raise bad("lower_bound", "a finite, negative number", call.lower_bound)
 
 
 def _biased(a: Tensor, a_log: Tensor | None, dt_bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """a + dt_bias, and a_log in a shape that broadcasts with it."""
     if a.ndim not in (3, 4):
         raise bad("a", "[B, T, Hv, K] or [B, T, Hv]", list(a.shape))
+    if a_log is not None and a_log.shape == (1, 1, a.shape[2], 1):  # as KDA's checkpoints hold it
+        a_log = a_log.flatten()
     if a_log is None or a_log.shape != a.shape[2:3]:
         got = "none" if a_log is None else list(a_log.shape)
         raise bad("a_log", f"[Hv] = [{a.shape[2]}]", got)

@@ -107,7 +107,7 @@ def test_gates_in_the_kernel(name, kind):
 
 
 @pytest.mark.parametrize("kind", [dict, as_numpy, leaves])
-@pytest.mark.parametrize("lower_bound", [None, -5.0])
+@pytest.mark.parametrize("lower_bound", [None, -5.0, 0])
 @pytest.mark.parametrize("shape", [None, (2, 1), (1, 1, 2, 1)], ids=str)
 @pytest.mark.parametrize("name", having("lower_bound"))
 def test_every_form_of_a_log(name, shape, lower_bound, kind):
@@ -115,7 +115,11 @@ def test_every_form_of_a_log(name, shape, lower_bound, kind):
     a, bias = torch.randn_like(case["g"]), torch.randn(1, 1, 2, 8)
     a_log = None if shape is None else torch.randn(shape)
     rate = 1 if a_log is None else a_log.exp().view(2, 1)
-    g = -rate * softplus(a + bias) if lower_bound is None else -5 * (rate * (a + bias)).sigmoid()
+    g = (
+        -rate * softplus(a + bias)
+        if lower_bound is None
+        else lower_bound * (rate * (a + bias)).sigmoid()
+    )
     raw = kind(case | {"g": a, "A_log": a_log, "dt_bias": bias})
     got = by_our_names(name)(**raw, use_gate_in_kernel=True, lower_bound=lower_bound)
     assert_near(got, oracle(**case | {"g": g}))
@@ -175,10 +179,14 @@ def test_the_output_goes_where_the_caller_says(name, kind):
 
 
 @pytest.mark.parametrize("name", having("use_graph"))
-def test_options_that_only_tune_fla(name):
+def test_the_options_of_a_graph(name):
+    """A captured graph has room for more sequences and more tokens than a batch may hold."""
     case = case_for(name, bounds=[0, 5, 21, 21])
+    padded = {key: torch.cat([case[key]] * 2, 1) for key in (*"qkvg", "beta")}
+    out, state = oracle(**case)
     options = {"use_graph": True, "max_num_seqs": 3, "disable_recompute": True, "chunk_size": 32}
-    assert_near(by_our_names(name)(**case, **options), oracle(**case))
+    got = by_our_names(name)(**case | padded, **options)
+    assert_near(got, (torch.cat([out, 0 * out], 1), state))
 
 
 def test_optional_gates():

@@ -22,6 +22,11 @@ LAYERS = {
     "GatedLinearAttention": {"use_short_conv": True, "fuse_norm": False},
     "SimpleGatedLinearAttention": {},
     "LinearAttention": {"feature_map": "elu", "do_feature_map_norm": True},
+    "MultiScaleRetention": {},
+    "Comba": {"head_dim": 8},
+    "GatedDeltaProduct": {"head_dim": 8},
+    "GatedDeltaNet2": {"head_dim": 8},
+    "RWKV7Attention": {"head_dim": 16, "num_hidden_layers": 2, "fuse_norm": True},
 }
 
 
@@ -48,6 +53,48 @@ def test_norms_agree_with_the_references_that_fla_has(centred):
     assert_near(got, norms.group_norm_ref(x, weight, bias, **options))
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary_embeddings_agree_with_the_reference_that_fla_has(interleaved):
+    rotary, x, (cos, sin) = fla.modules.rotary.ops, torch.randn(2, 5, 2, 8), torch.randn(2, 9, 3)
+    want = torch.cat(
+        [
+            rotary.rotary_embedding_ref(row[None], cos[n : n + 5], sin[n : n + 5], interleaved)
+            for row, n in zip(x, (4, 1), strict=True)
+        ]
+    )
+    options = {"interleaved": interleaved, "seqlen_offsets": torch.tensor([4, 1])}
+    with qdelta.patch_fla():
+        assert_near(rotary.rotary_embedding(x, cos, sin, **options), want)
+        options["cu_seqlens"] = torch.tensor([0, 5, 10])
+        packed = rotary.rotary_embedding(x.view(1, 10, 2, 8), cos, sin, **options)
+    assert_near(packed.view_as(want), want)
+
+
+def test_the_parts_of_rwkv7_agree_with_the_references_that_fla_has():
+    naive, mix, key, output, shift, plain = (
+        importlib.import_module(f"fla.{name}")
+        for name in (
+            "ops.rwkv7.naive",
+            "ops.rwkv7.fused_addcmul",
+            "ops.rwkv7.fused_k_update",
+            "ops.rwkv7.gate_output_correction",
+            "modules.token_shift",
+            "modules.token_shift.naive",
+        )
+    )
+    x, y, z, *shares = torch.randn(9, 1, 5, 8)
+    r, k, v = torch.randn(3, 1, 5, 2, 4)
+    gated = x, r, k, torch.randn(2, 4), v, y
+    shifted = x, torch.tensor([0, 2, 5]), torch.randn(2, 8), True
+    with qdelta.patch_fla():
+        assert_near(mix.fused_addcmul_rwkv7(x, y, *shares), mix.naive_addcmul_rwkv7(x, y, *shares))
+        assert_near(key.fused_k_rwkv7(x, y, z), key.k_update_ref(x, y, z))
+        assert_near(
+            output.gate_output_correction(*gated), naive.naive_gate_output_correction(*gated)
+        )
+        assert_near(shift.token_shift(*shifted), plain.naive_token_shift(*shifted))
+
+
 @pytest.mark.parametrize(
     ("name", "function"), [("swish", silu), ("sigmoid", torch.sigmoid), ("logsigmoid", logsigmoid)]
 )
@@ -65,6 +112,8 @@ def make(name):
     for key, parameter in layer.named_parameters():
         if "norm" in key:
             parameter.data.uniform_(0.5, 1.5)
+        elif not parameter.any():
+            parameter.data.normal_(std=0.2)
     return layer
 
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import assert_near, gradients, make_case, oracle, single
+from support import assert_near, gradients, leaves, make_case, oracle, single
 from torch.nn.functional import softplus
 
 import qdelta
@@ -66,3 +66,19 @@ def test_a_tiny_alpha_has_a_gradient_of_ordinary_size(method, alpha):
     case["alpha"] = case.pop("g").exp()
     case["alpha"][:, 7] = alpha
     assert gradients(qdelta.forward, case | {"method": method})["alpha"].abs().max() < 100
+
+
+@pytest.mark.parametrize("kind", [dict, leaves])
+def test_the_bounded_gate_takes_the_same_with_and_without_autograd(kind):
+    case = single(make_case("kda"))
+    a, a_log = torch.randn_like(case.pop("g")), torch.randn(1, 1, 2, 1)
+    for rate, given in ((1, {}), (a_log.exp(), {"a_log": a_log})):
+        got = qdelta.forward(**kind(case), a=a, lower_bound=-5.0, **given)
+        assert_near(got, oracle(**case, g=-5 * (rate * a).sigmoid()))
+    for wrong in (
+        {"lower_bound": -5.0},
+        {"a": a, "lower_bound": 0.0},
+        {"a": a, "lower_bound": -math.inf},
+    ):
+        with pytest.raises(qdelta.Error, match="lower_bound: expected"):
+            qdelta.forward(**kind(case), **wrong)

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import pkgutil
+import re
 import sys
 from typing import Any
 
@@ -22,14 +23,14 @@ from qdelta._patch._replacement import (
 )
 
 #: The package of fla.ops that has each rule.
-_PACKAGES = {"gdn": "gated_delta_rule"}
+_PACKAGES = {"gdn": "gated_delta_rule", "dplr_delta_rule": "generalized_delta_rule"}
 
 
 def _rules() -> dict[str, dict[str, Function]]:
     """The functions of `qdelta.fla`, by the module of FLA that has the same."""
     rules: dict[str, dict[str, Function]] = {}
     for name in qdelta.fla.__all__:
-        rule = name.removeprefix("fused_").removeprefix("chunk_").removeprefix("recurrent_")
+        rule = re.sub("^(fused_)?(mul_)?(chunk|recurrent)_", "", name)
         if rule != "qdelta_rule":
             module = f"fla.ops.{_PACKAGES.get(rule, rule)}"
             rules.setdefault(module, {})[name] = getattr(qdelta.fla, name)

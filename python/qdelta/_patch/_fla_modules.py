@@ -134,6 +134,78 @@ def swiglu_linear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> 
     return functional.linear(swiglu(x, y), weight, bias)
 
 
+def rotary_embedding(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool = False,
+    inplace: bool = False,
+    seqlen_offsets: int | Tensor = 0,
+    cu_seqlens: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+) -> Tensor:
+    """x is [B, T, H, D], and cos and sin have a row for each position."""
+    position, sequence = torch.arange(x.shape[1])[None], torch.arange(len(x))[:, None]
+    if cu_seqlens is not None:
+        sequence = torch.searchsorted(cu_seqlens[1:-1].long(), position, right=True)
+        position = position - cu_seqlens[sequence]
+    position = position + (
+        seqlen_offsets[sequence] if isinstance(seqlen_offsets, Tensor) else seqlen_offsets
+    )
+    cos, sin, half = cos[position][:, :, None], sin[position][:, :, None], cos.shape[-1]
+    wide = widen(x[..., : 2 * half])
+    first, second = (wide[..., ::2], wide[..., 1::2]) if interleaved else wide.chunk(2, -1)
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    turned_part = torch.stack(turned, -1 if interleaved else -2).flatten(-2)
+    y = torch.cat([turned_part.to(x.dtype), x[..., 2 * half :]], -1)
+    return x.copy_(y) if inplace else y
+
+
+def token_shift(
+    x: Tensor,
+    cu_seqlens: Tensor | None = None,
+    cache: Tensor | None = None,
+    output_cache: bool = False,
+    chunk_indices: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: Any = None,
+) -> Any:
+    """The token before, less this one. `cache`, [N, C], has each sequence's last token."""
+    taps = x.new_tensor([1, -1]).expand(x.shape[2], 2)
+    state = None if cache is None else functional.pad(cache.reshape(len(cache), -1, 1), (1, 0))
+    y, state = causal_conv1d(
+        x, taps, initial_state=state, output_final_state=True, cu_seqlens=cu_seqlens,
+        cp_context=cp_context,
+    )  # fmt: skip
+    return (y, state[..., 1]) if output_cache and state is not None else y
+
+
+def rwkv7_mix(
+    hidden_states: Tensor,
+    delta: Tensor,
+    xr: Tensor,
+    xw: Tensor,
+    xk: Tensor,
+    xv: Tensor,
+    xa: Tensor,
+    xg: Tensor | None = None,
+) -> tuple[Tensor | None, ...]:
+    shares = (xr, xw, xk, xv, xa, xg)
+    return tuple(None if s is None else torch.addcmul(hidden_states, delta, s) for s in shares)
+
+
+def rwkv7_key(
+    k: Tensor, a: Tensor, ka: Tensor, cu_seqlens: Any = None, cu_seqlens_cpu: Any = None
+) -> Tensor:
+    return (k * (1 + (widen(a) - 1) * ka)).to(k.dtype)
+
+
+def rwkv7_output(o: Tensor, r: Tensor, k: Tensor, r_k: Tensor, v: Tensor, g: Tensor) -> Tensor:
+    """Adds each token's bonus for its own value, and gates the sum."""
+    bonus = (widen(r) * k * r_k).sum(-1, keepdim=True) * v
+    return ((o + bonus.flatten(-2)) * g).to(o.dtype)
+
+
 def _activation(name: str, function: Function) -> dict[str, Function]:
     """Layers bind an activation when they are built, but it looks up these two on every call."""
 
@@ -166,6 +238,11 @@ ON_THE_CPU: dict[str, dict[str, Any]] = {
         "rms_norm_gated": functools.partial(gated_norm, is_rms_norm=True),
     },
     "fla.modules.norm.l2norm": {"l2norm": l2norm},
+    "fla.modules.rotary.ops": {"rotary_embedding": rotary_embedding},
+    "fla.modules.token_shift.ops": {"token_shift": token_shift},
+    "fla.ops.rwkv7.fused_addcmul": {"fused_addcmul_rwkv7": rwkv7_mix},
+    "fla.ops.rwkv7.fused_k_update": {"fused_k_rwkv7": rwkv7_key},
+    "fla.ops.rwkv7.gate_output_correction": {"gate_output_correction": rwkv7_output},
     "fla.modules.activations.ops": {
         "swiglu": swiglu,
         "swiglu_linear": swiglu_linear,

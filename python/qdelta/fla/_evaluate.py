@@ -1,26 +1,18 @@
 """Runs a Call, and gives the results in FLA's forms."""
 
 import itertools
-import operator
-from collections.abc import Callable
 from typing import Any
 
-from qdelta._call import Call, Keywords, bad, result_shapes
+from qdelta._call import PER_TOKEN, Call, Keywords, bad, result_shapes, token_range
 from qdelta._kernels import advance, backend_of, run
 from qdelta.fla._gates import zeros
-
-_PER_TOKEN = ("q", "k", "v", "g", "beta", "lam", "x", "a", "beta_logit")
-
-
-def _each_per_token(call: Call, change: Callable[[Any], Any]) -> Call:
-    given = [name for name in _PER_TOKEN if getattr(call, name) is not None]
-    return call._replace(**{name: change(getattr(call, name)) for name in given})
 
 
 def _reversed(call: Call) -> Call:
     """Tokens last to first. Packed sequences then come last to first too."""
     flip = backend_of(call.q).flip
-    call = _each_per_token(call, lambda tensor: flip(tensor, 1))
+    flipped = {n: flip(getattr(call, n), 1) for n in PER_TOKEN if getattr(call, n) is not None}
+    call = call._replace(**flipped)
     if call.cu_seqlens is None:
         return call
     state = None if call.initial_state is None else flip(call.initial_state, 0)
@@ -102,8 +94,7 @@ def evaluate_with_chunk_states(
         # One by one, as snapshots of them all would each take as much memory as the longest's.
         parts = []
         for n, (begin, end) in enumerate(itertools.pairwise(_checked_bounds(call))):
-            span = (slice(None), slice(begin, end))
-            one = _each_per_token(call._replace(cu_seqlens=None), operator.itemgetter(span))
-            parts.append(_states_before_chunks(one, state[n : n + 1], out[span], chunk))
+            one = token_range(call._replace(cu_seqlens=None), begin, end)
+            parts.append(_states_before_chunks(one, state[n : n + 1], out[:, begin:end], chunk))
         states = library.concatenate(parts, 1)
     return deliver(out, call.q.dtype, None), state if output_final_state else None, states

@@ -35,19 +35,18 @@ def decay_fields(
     a_log = zeros(g, heads) if a_log is None else _in_shape("A_log", a_log, heads)
     if dt_bias is not None:
         dt_bias = _in_shape("dt_bias", dt_bias, tuple(g.shape[2:]), heads)
-    if lower_bound is None:
-        return {"a": g, "a_log": a_log, "dt_bias": dt_bias}
-    if hasattr(g, "requires_grad"):
-        from qdelta._raw_gates import bounded_decay
+    if lower_bound is None or (isinstance(lower_bound, int | float) and lower_bound < 0):
+        return {"a": g, "a_log": a_log, "dt_bias": dt_bias, "lower_bound": lower_bound}
+    return {"g": lower_bound * _sigmoid_gate(g, a_log, dt_bias)}
 
-        return {"g": bounded_decay(g, a_log, dt_bias, lower_bound)}
-    # g = lower_bound · σ(exp(A_log) (g + dt_bias)), with σ(y) = ½ + ½ tanh(y / 2).
-    backend = backend_of(g)
-    shifted = (
-        backend.widen(g) if dt_bias is None else backend.widen(g) + dt_bias.reshape(*heads, -1)
-    )
-    rate = backend.library.exp(backend.widen(a_log).clip(max=40))[:, None]
-    return {"g": lower_bound / 2 * (1 + backend.library.tanh(rate * shifted / 2))}
+
+def _sigmoid_gate(a: Any, a_log: Any, dt_bias: Any) -> Any:
+    """σ(exp(a_log) (a + dt_bias)), for a bound that the kernels do not take, such as a tensor."""
+    backend, per_head = backend_of(a), (a.shape[2], -1)[: a.ndim - 2]
+    a = backend.widen(a) if dt_bias is None else backend.widen(a) + dt_bias.reshape(per_head)
+    # The gate is saturated long before the rate would overflow.
+    rate = backend.library.exp(backend.widen(a_log).clip(max=40)).reshape(per_head)
+    return (1 + backend.library.tanh(rate * a / 2)) / 2
 
 
 def require_bound(is_required: bool, lower_bound: float | None) -> None:
