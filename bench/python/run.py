@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import inspect
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -10,11 +9,13 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.mamba2 import modeling_mamba2
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import qdelta
 from qdelta._call import Call
 from qdelta._layer_kernel import Kernel, intercept
+from qdelta._patch._discovery import innermost
 
 Work = Callable[[], object]
 Rows = Iterator[tuple[str, ...]]
@@ -83,7 +84,7 @@ def layer_call(tokens: int, dtype: torch.dtype) -> Call:
 
 
 def stock_and_patched(name: str, call: Call) -> list[Callable[[], Any]]:
-    functions = [inspect.unwrap(getattr(qwen, name))]
+    functions = [innermost(getattr(qwen, name))]
     with qdelta.patch_transformers():
         functions.append(getattr(qwen, name))
     options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
@@ -106,6 +107,26 @@ def operator() -> Rows:
             theirs, ours = best_times(stock, patched, rounds=rounds, calls=calls)
             times = (f"{seconds * 1e3:.4g}" for seconds in (theirs, ours))
             yield work, str(dtype).removeprefix("torch."), *times, f"{theirs / ours:.1f}×"
+
+
+def mamba2() -> Rows:
+    """The scan that a Mamba-2 layer calls: 64 heads of 128×64 in one group, batch 1, float32."""
+    yield "Work", "transformers, ms", "qdelta, ms", "Speed-up"
+    # As the layer's convolution leaves them, with time innermost.
+    x, b, c = torch.split(torch.randn(1, 64 * 64 + 2 * 128, PROMPT).mT, [64 * 64, 128, 128], 2)
+    dt, rates = torch.randn(1, PROMPT, 64) - 4, -torch.rand(64)
+    tensors = x.view(1, PROMPT, 64, 64), dt, rates, b[:, :, None], c[:, :, None]
+    options = {"chunk_size": 256, "D": torch.ones(64), "dt_softplus": True}
+    functions = [innermost(modeling_mamba2.mamba2_chunk_scan)]
+    with qdelta.patch_transformers():
+        functions.append(modeling_mamba2.mamba2_chunk_scan)
+    stock, patched = (
+        functools.partial(function, *tensors, **options, return_final_states=True)
+        for function in functions
+    )
+    require_agreement(patched(), stock(), 1e-5)
+    theirs, ours = best_times(stock, patched, rounds=4)
+    yield f"prompt of {PROMPT}", f"{theirs * 1e3:.0f}", f"{ours * 1e3:.0f}", f"{theirs / ours:.1f}×"
 
 
 def training() -> Rows:
@@ -177,7 +198,7 @@ def model() -> Rows:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (overhead, operator, training, model)}
+    parts = {part.__name__: part for part in (overhead, operator, mamba2, training, model)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())

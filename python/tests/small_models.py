@@ -56,7 +56,23 @@ DELTA_RULES = {
     | {"index_topk": 128, "index_kpool": 4, "hc_mult": 2, "hc_sinkhorn_iters": 2},
     "bailing_hybrid": KDA | {"head_dim": 8, "first_k_dense_replace": 3},
 }
-SETTINGS = DELTA_RULES
+MIXER = {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 8, "mamba_chunk_size": 16}
+# A setting of None here is left to the config.
+MAMBA2 = {
+    "mamba2": {"num_heads": 4, "head_dim": 16, "state_size": 8, "n_groups": 2, "chunk_size": 16}
+    | {"num_hidden_layers": 2, "layer_types": None},
+    "nemotron_h": {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2}
+    | {"chunk_size": 16, "head_dim": 16, "num_hidden_layers": None, "layer_types": None}
+    | {"layers_block_type": COMMON["layer_types"]},
+    "bamba": MIXER | {"attn_layer_indices": [1], "layer_types": None},
+    "falcon_h1": MIXER | {"mamba_d_ssm": 64, "num_hidden_layers": 2, "layer_types": None},
+    "granitemoehybrid": MIXER | {"num_local_experts": 0, "shared_intermediate_size": 16},
+    "zamba2": {"n_mamba_heads": 4, "mamba_d_state": 8, "chunk_size": 16, "num_hidden_layers": 2}
+    | {"layers_block_type": ["linear_attention", "hybrid"], "layer_types": None}
+    # transformers applies this limit to a prompt, and not to a decode step.
+    | {"time_step_min": 1e-12},
+}
+SETTINGS = DELTA_RULES | MAMBA2
 GLM5_VISION = {"depth": 1, "hidden_size": 8, "num_heads": 2, "intermediate_size": 8}
 GLM5_VISION |= {"out_hidden_size": 32, "projection_intermediate_size": 8}
 
@@ -67,7 +83,11 @@ def build(name, **changes):
     """Skips the test if this version of transformers is older than the family."""
     if name not in transformers.CONFIG_MAPPING and TRANSFORMERS < (5, 27):
         pytest.skip(f"transformers {transformers.__version__} has no {name}")
-    config = transformers.AutoConfig.for_model(name, **COMMON | SETTINGS[name] | changes)
+    settings = COMMON | SETTINGS[name] | changes
+    given = {key: value for key, value in settings.items() if value is not None or "token" in key}
+    # Importing FLA registers its own class under this name.
+    kind = transformers.Mamba2Config if name == "mamba2" else transformers.CONFIG_MAPPING[name]
+    config = kind(**given)
     if name == "glm5_next_text":  # It has no language model without its vision encoder.
         config = transformers.Glm5NextConfig(text_config=config, vision_config=GLM5_VISION)
         model = transformers.Glm5NextForConditionalGeneration(config)
@@ -78,6 +98,8 @@ def build(name, **changes):
             parameter.data.fill_(-3)
         elif key.endswith("forget_gate.dt_bias"):
             parameter.data.fill_(-3 if name == "kimi_linear" else -80)
+        elif key.endswith("dt_bias") and name in MAMBA2:
+            parameter.data.uniform_(-2, 0)
         elif key.endswith("conv1d.weight"):  # Some start at zero.
             parameter.data.normal_(std=0.4)
     return model.eval()

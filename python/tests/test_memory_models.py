@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from small_models import DELTA_RULES, build
+from small_models import DELTA_RULES, SETTINGS, build
 from support import assert_near
 
 import qdelta
@@ -50,6 +50,34 @@ def test_a_span_takes_in_the_writes_that_the_convolution_reaches():
             assert torch.allclose(layer(recipient)[:, 8:], wanted[:, 8:], atol=1e-10) == spread
 
 
+def test_an_edit_of_several_spans_is_an_edit_of_each():
+    layer, tokens, outputs = QDelta(16, 2).double(), hidden(1, 20), torch.randn(3, 16)
+    with memory.record(layer) as donor:
+        layer(hidden(1, 20))
+    toward, at = torch.randn(8), {"layer": 0}
+
+    def run(*edits):
+        with memory.intervene(layer, *edits):
+            return layer(tokens)
+
+    # The convolution spreads 2 and 4 into one span, whose keys must turn only once.
+    assert torch.equal(
+        run(memory.TurnKey([12, 2, 4], toward, 0.5, **at)),
+        run(memory.TurnKey(range(2, 5), toward, 0.5, **at), memory.TurnKey(12, toward, 0.5, **at)),
+    )
+    assert torch.equal(
+        run(memory.ReplaceWrite((2, 12), donor, 3, **at)),
+        run(memory.ReplaceWrite(2, donor, 3, **at), memory.ReplaceWrite(12, donor, 13, **at)),
+    )
+    assert torch.equal(
+        run(memory.PatchOutput((2, 3, 12), outputs, **at)),
+        run(
+            memory.PatchOutput(range(2, 4), outputs[:2], **at),
+            memory.PatchOutput(12, outputs[2], **at),
+        ),
+    )
+
+
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_prompt_and_its_decode_steps_are_one_run(packed):
     layer, tokens = QDelta(16, 2).double(), hidden(2, 14)
@@ -66,7 +94,8 @@ def test_a_prompt_and_its_decode_steps_are_one_run(packed):
     with memory.intervene(layer, *edits) as stepped:
         cache, prompt = Cache(), tokens[:, :6]
         if packed:
-            first = layer(prompt.reshape(1, 12, 16), cache, cu_seqlens=torch.tensor([0, 6, 12]))
+            padded = torch.cat([prompt.reshape(1, 12, 16), hidden(1, 3)], 1)
+            first = layer(padded, cache, cu_seqlens=torch.tensor([0, 6, 12]))[:, :12]
         else:
             first = layer(prompt, cache)
         steps = [layer(tokens[:, t : t + 1], cache) for t in range(6, 14)]
@@ -75,7 +104,7 @@ def test_a_prompt_and_its_decode_steps_are_one_run(packed):
     assert_near(cache.state, whole[0].states(), 1e-12)
 
 
-@pytest.mark.parametrize("name", DELTA_RULES)
+@pytest.mark.parametrize("name", SETTINGS)
 def test_generation_is_followed(name):
     model, ids = build(name), torch.randint(1, 64, (1, 9))
     edit = memory.Block(range(8, 11), "value", layer=0)

@@ -8,10 +8,11 @@ import warnings
 import pytest
 import torch
 from small_models import TRANSFORMERS, build, token_ids
-from support import assert_near, make_case, oracle, single
+from support import assert_near, make_case, oracle, run_python, single
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers.integrations import use_kernel_func_from_hub_with_fallback
 from transformers.models.kimi_linear import modeling_kimi_linear as kimi
+from transformers.models.mamba2 import modeling_mamba2 as mamba2
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import qdelta
@@ -112,6 +113,27 @@ def test_the_result_says_what_it_has_done():
     assert (outer.calls, inner.calls) == (6, 2)
     assert {"kimi_linear", "qwen3_next"} <= set(outer.models)
     assert "llama" not in outer.models
+
+
+def test_a_model_that_is_loaded_after_the_patch():
+    script = """
+import qdelta, torch, transformers
+patch = qdelta.patch_transformers()
+config = transformers.AutoConfig.for_model(
+    "mamba2", vocab_size=8, hidden_size=8, num_heads=2, head_dim=8, n_groups=1, num_hidden_layers=1
+)
+transformers.AutoModelForCausalLM.from_config(config)(torch.tensor([[1, 2, 3]]))
+print(patch.calls, patch.skipped)
+"""
+    assert run_python("-c", script).splitlines()[-1] == "1 {}"
+
+
+def test_a_mamba_step_with_a_decay_for_each_channel_stays_on_stock_code():
+    x, dt, state = torch.randn(1, 2, 3), torch.rand(1, 2, 3), torch.randn(1, 2, 3, 4)
+    others = x, dt, -torch.rand(2, 3, 4), *torch.randn(2, 1, 1, 4)
+    want = mamba2.mamba2_selective_state_update(state.clone(), *others)
+    with qdelta.patch_transformers(), pytest.warns(RuntimeWarning, match="dt is not one number"):
+        assert torch.equal(mamba2.mamba2_selective_state_update(state, *others), want)
 
 
 NEXT_FAMILY = """

@@ -83,8 +83,9 @@ def test_a_continued_cache(name):
 
     def in_pieces():
         logits, cache = [], {}
-        for piece in ids.split([9, 1, 10], 1):
-            result = model(piece, use_cache=True, **cache)
+        for positions in torch.arange(20).split([9, 1, 10]):
+            given = {"position_ids": positions.expand(2, -1), "use_cache": True}
+            result = model(ids[:, positions], **given, **cache)
             cache = {key: value for key, value in result.items() if key != "logits"}
             cache.pop("rope_deltas", None)
             logits.append(result.logits)
@@ -108,10 +109,11 @@ def test_training(name):
     assert_near(*stock_and_patched(gradient), 1e-4)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text", "kimi_linear"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "kimi_linear", "mamba2"])
 @torch.no_grad()
 def test_bf16_and_compile(name):
-    model, ids = build(name, mlp_layer_types=["dense"] * 3), token_ids(2, 20)
+    dense = {"mlp_layer_types": ["dense"] * 3} if name == "kimi_linear" else {}
+    model, ids = build(name, **dense), token_ids(2, 20)
     want = model(ids).logits
     with qdelta.patch_transformers() as patch:
         compiled = torch.compile(model, backend="eager", fullgraph=True)
@@ -127,8 +129,12 @@ def test_bf16_and_compile(name):
 @EVERY_MODEL
 @torch.no_grad()
 def test_packed_sequences_do_not_leak(name, marks):
-    # Keeping sequences apart in attention is transformers' own business, and not all models do.
-    changes = {} if name == "olmo_hybrid" else {"layer_types": ["linear_attention"] * 3}
+    # Keeping sequences apart in attention is transformers' own business. Indexed attention fails.
+    changes = (
+        {"layer_types": ["linear_attention"] * 3}
+        if "indexer_budget" in SETTINGS[name] or name == "glm5_next_text"
+        else {}
+    )
     if "ple_layer_ids" in SETTINGS[name] and ("seq_idx" not in marks or TRANSFORMERS < (5, 27)):
         changes["ple_layer_ids"] = []  # Qwen4's n-grams know only seq_idx.
     model, lengths = build(name, **changes), [11, 2, 17]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qdelta._kernels import run
 from qdelta._layer_kernel import intercept
+from qdelta._patch import _mamba2
 from qdelta._patch import _transformers_functions as ours
 from qdelta._patch._discovery import innermost
 from qdelta._patch._plan import Function
@@ -33,6 +34,34 @@ def _delta_example(*decay_shape: int) -> Arguments:
     }
 
 
+def _scan_example() -> Arguments:
+    return {
+        "hidden_states": _example(1, 5, 4, 3, seed=0) - 0.5,
+        "dt": _example(1, 5, 4, seed=1),
+        "A": -_example(4, seed=2),
+        "B": _example(1, 5, 2, 6, seed=3) - 0.5,
+        "C": _example(1, 5, 2, 6, seed=4) - 0.5,
+        "chunk_size": 4,
+        "D": _example(4, seed=5),
+        "dt_bias": -_example(4, seed=6),
+        "initial_states": _example(1, 4, 3, 6, seed=7),
+        "dt_softplus": True,
+        "return_final_states": True,
+    }
+
+
+def _state_update_example() -> Arguments:
+    scan = _scan_example()
+    return {name: scan[name][:, 0] for name in ("hidden_states", "B", "C")} | {
+        "state": scan["initial_states"],
+        "dt": scan["dt"][:, 0, :, None].expand(1, 4, 3),
+        "A": scan["A"][:, None, None].expand(4, 3, 6),
+        "D": scan["D"][:, None].expand(4, 3),
+        "dt_bias": scan["dt_bias"][:, None].expand(4, 3),
+        "dt_softplus": True,
+    }
+
+
 class Recurrence(NamedTuple):
     function: Function
     example: Callable[[], Arguments]  #: a small call, on which the stock function has to agree
@@ -46,6 +75,10 @@ RECURRENCES = {
     "torch_recurrent_gated_delta_rule": _GATED_DELTA,
     "chunk_kimi_delta_attention": _KDA,
     "recurrent_kimi_delta_attention": _KDA,
+    "mamba2_chunk_scan": Recurrence(_mamba2.chunk_scan, _scan_example),
+    "mamba2_selective_state_update": Recurrence(
+        _mamba2.state_update, _state_update_example, _mamba2.state_update_obstacle
+    ),
 }
 
 

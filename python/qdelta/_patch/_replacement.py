@@ -35,7 +35,7 @@ def stock_of(function: Any) -> Any:
     return _stock_functions.get(id(function), (function,))[0]
 
 
-def _in_place_of(stock: Function, replacement: Function) -> Function:
+def in_place_of(stock: Function, replacement: Function) -> Function:
     _stock_functions[id(replacement)] = stock, replacement
     return functools.update_wrapper(replacement, stock, ("__doc__",), ())
 
@@ -58,16 +58,19 @@ def signature_mismatch(stock: Function, ours: Function) -> str:
 
 
 def device_obstacle(arguments: Arguments) -> str:
-    """The first tensor among the arguments says where the call runs, and in what precision."""
-    tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
-    if not tensors or tensors[0].is_cpu:
+    """The first argument says where the call runs, and in what precision."""
+    first = next(iter(arguments.values()))
+    if not isinstance(first, Tensor) or first.is_cpu:
         return ""
-    if not tensors[0].is_cuda:
-        return f"it has no kernels for the device {tensors[0].device.type}"
+    if not first.is_cuda:
+        return f"it has no kernels for the device {first.device.type}"
     if not _native.has_cuda:
         return "the tensors are on a GPU, and this build of qdelta has no CUDA"
-    training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if training and tensors[0].element_size() != 2:
+    if (
+        torch.is_grad_enabled()
+        and first.element_size() != 2
+        and any(isinstance(value, Tensor) and value.requires_grad for value in arguments.values())
+    ):
         return "on a GPU its backward pass is fast only in bf16 and fp16"
     return ""
 
@@ -81,12 +84,13 @@ def replacement_for(
     """
     parameters, known = named_parameters(stock), named_parameters(ours)
     names, label = tuple(parameters), innermost(stock).__name__
-    defaults = {n: value for n, value in parameters.items() if value is not inspect.Parameter.empty}
+    defaults = {
+        n: None if value is inspect.Parameter.empty else value for n, value in parameters.items()
+    }
     unknown = {name: default for name, default in defaults.items() if name not in known}
 
     def replacement(*args: Any, **keywords: Any) -> Any:
-        given = {**defaults, **dict(zip(names[: len(args)], args, strict=True)), **keywords}
-        arguments = {**{name: given[name] for name in names if name in given}, **given}
+        arguments = {**defaults, **dict(zip(names[: len(args)], args, strict=True)), **keywords}
         obstacle = obstacle_to(arguments)
         for name, default in unknown.items():
             value = arguments.pop(name)
@@ -100,7 +104,7 @@ def replacement_for(
             _count(library)
         return results
 
-    return _in_place_of(stock, replacement)
+    return in_place_of(stock, replacement)
 
 
 def cpu_replacement_for(stock: Function, ours: Function) -> Function:
@@ -110,4 +114,4 @@ def cpu_replacement_for(stock: Function, ours: Function) -> Function:
         tensors = [value for value in (*args, *keywords.values()) if isinstance(value, Tensor)]
         return (ours if tensors[0].is_cpu else stock)(*args, **keywords)
 
-    return _in_place_of(stock, replacement)
+    return in_place_of(stock, replacement)

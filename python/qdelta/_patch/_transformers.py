@@ -2,12 +2,14 @@
 
 import functools
 import importlib
+from collections import Counter
 from types import ModuleType
 from typing import Any
 
 import transformers
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
 
-from qdelta._patch import _discovery
+from qdelta._patch import _discovery, _mamba2
 from qdelta._patch import _transformers_functions as ours
 from qdelta._patch._discovery import innermost
 from qdelta._patch._plan import Function, Plan
@@ -19,7 +21,7 @@ from qdelta._patch._replacement import (
     stock_of,
 )
 
-_COMPANIONS = ("causal_conv1d_fn", "causal_conv1d_update")
+_COMPANIONS = ("causal_conv1d_fn", "causal_conv1d_update", "mamba2_split_conv1d_scan_combined")
 
 
 @functools.cache
@@ -27,6 +29,8 @@ def _replacement(name: str, stock: Any) -> Function | str:
     """Our function in place of this one, or why there is none."""
     if name == "causal_conv1d_update":
         return cpu_replacement_for(stock, innermost(stock))
+    if name == "mamba2_split_conv1d_scan_combined":
+        return _mamba2.without_fusion(stock)
     if name == "causal_conv1d_fn":
         function = ours.convolution_around(stock)
         return signature_mismatch(stock, function) or replacement_for(stock, function, lambda _: "")
@@ -54,13 +58,26 @@ def _add_model(plan: Plan, module: ModuleType) -> None:
             plan.models.add(model)
 
 
-def plan() -> Plan:
-    made = Plan(transformers.__version__)
+def _overridden_model_types() -> set[str]:
+    return {name for name, count in Counter(CONFIG_MAPPING.keys()).items() if count > 1}
+
+
+def _import_models(plan: Plan) -> None:
+    """They import FLA if it is installed, which would make AutoModel load FLA's own Mamba."""
+    overridden = _overridden_model_types()
     for name in _discovery.model_modules_naming(transformers, tuple(RECURRENCES)):
         try:
             importlib.import_module(name)
         except Exception as error:
-            made.skipped[name] = f"cannot be imported ({error!r})"
+            plan.skipped[name] = f"cannot be imported ({error!r})"
+    for name in _overridden_model_types() - overridden:
+        own = getattr(transformers, CONFIG_MAPPING_NAMES[name])
+        CONFIG_MAPPING.register(name, own, exist_ok=True)
+
+
+def plan() -> Plan:
+    made = Plan(transformers.__version__)
+    _import_models(made)
     for module in _discovery.loaded_model_modules():
         if not vars(module).keys().isdisjoint(RECURRENCES):
             _add_model(made, module)

@@ -26,8 +26,10 @@ def _first_tokens(seq_idx: Tensor, rows: int, tokens: int) -> Tensor:
     return seq_idx.diff(prepend=seq_idx[:, :1]) != 0
 
 
-def _kept_apart(call: Call, bounds: Tensor | None, seq_idx: Tensor | None) -> Call:
+def kept_apart(call: Call, bounds: Tensor | None, seq_idx: Tensor | None) -> Call:
     """Without bounds, a decay to zero ends each sequence. That leaves one state for each row."""
+    if bounds is None and seq_idx is None:
+        return call
     # The convolution counts the bounds back from the last token, so they have to reach it.
     eager = not torch.compiler.is_compiling()
     if eager and bounds is not None and bounds.is_cpu and bounds[-1] != call.q.shape[1]:
@@ -59,7 +61,7 @@ def delta_rule(
         query, key, value, g=g, beta=beta, initial_state=initial_state,
         l2norm=use_qk_l2norm_in_kernel,
     )  # fmt: skip
-    call = _kept_apart(call, cu_seq_lens_q if cu_seqlens is None else cu_seqlens, seq_idx)
+    call = kept_apart(call, cu_seq_lens_q if cu_seqlens is None else cu_seqlens, seq_idx)
     out, state = layer_kernel(call, bool(output_final_state))
     return out if out.dtype == query.dtype else out.to(query.dtype), state
 
