@@ -1,6 +1,7 @@
 """Raw gates turned into g, β and λ by torch, so that autograd and compilers can follow."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -96,5 +97,6 @@ def without_raw_gates(call: Call) -> Call:
         beta = call.beta_max * widen(call.beta_logit).sigmoid()
     if call.lam_logit is not None:
         lam = widen(call.lam_logit).sigmoid()
-    plain = {"g": g, "beta": beta, "lam": lam, "beta_max": 1.0, "lower_bound": None}
-    return call._replace(**dict.fromkeys(RAW_GATES), **plain)
+    changes: dict[str, Any] = dict.fromkeys([*RAW_GATES, "lower_bound"])
+    changes |= {"g": g, "beta": beta, "lam": lam, "beta_max": 1.0}
+    return call._replace(**changes)

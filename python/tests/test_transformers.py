@@ -129,6 +129,8 @@ def test_bf16_and_compile(name):
 @EVERY_MODEL
 @torch.no_grad()
 def test_packed_sequences_do_not_leak(name, marks):
+    if name in ("mamba2", "granitemoehybrid") and TRANSFORMERS < (5, 27):
+        pytest.skip("the model does not pass the bounds on to all its layers")
     # Keeping sequences apart in attention is transformers' own business. Indexed attention fails.
     changes = (
         {"layer_types": ["linear_attention"] * 3}
