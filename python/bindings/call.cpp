@@ -84,6 +84,10 @@ class Keywords {
     add("threads", [](Call& call, nb::handle value) {
       call.threads = scalar<int>("threads", value, "an integer");
     });
+    add("source", [](Call& call, nb::handle array) {
+      if (!array.is_none()) require_library_of_q(call, "source", array);
+      call.source = call.arrays.read("source", array);
+    });
     add("out_dtype", [](Call& call, nb::handle value) { call.out_dtype = value; });
   }
 
@@ -146,9 +150,11 @@ const Binding kKeywords([](nb::module_& module) {
 
 Call::Call(const nb::tuple& fields) { read_fields(*this, fields); }
 
-Call::Call(const nb::tuple& fields, const nb::dict& more) : one_library(true) {
+Call::Call(const nb::tuple& fields, nb::handle more) : one_library(true) {
   read_fields(*this, fields);
-  for (const auto& [keyword, value] : more) keywords->set(*this, keyword, value);
+  if (more.is_none()) return;
+  for (const auto& [keyword, value] : nb::borrow<nb::dict>(more))
+    keywords->set(*this, keyword, value);
 }
 
 }  // namespace qdelta::python

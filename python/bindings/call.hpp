@@ -14,9 +14,9 @@ namespace qdelta::python {
 struct Call {
   /// From the fields of a named tuple.
   explicit Call(const nb::tuple& fields);
-  /// And from `more`, by name. Here the arrays have to be all NumPy's or all torch's, because a
-  /// mixture would lose gradients without a word.
-  Call(const nb::tuple& fields, const nb::dict& more);
+  /// And from `more`, a dict or None. Here the arrays have to be all NumPy's or all torch's,
+  /// because a mixture would lose gradients without a word.
+  Call(const nb::tuple& fields, nb::handle more);
 
   Inputs inputs;
   States states;
@@ -30,6 +30,7 @@ struct Call {
   bool transposed_gram = false;
   int threads = 0;
   nb::handle out_dtype = Py_None;
+  View source{};  ///< the pool that `advance` reads, if it is not the one that it writes
 
   Arrays arrays;  ///< keeps the views alive, and takes more
   nb::handle q;   ///< the arrays themselves, which new ones take after

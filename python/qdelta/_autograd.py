@@ -35,10 +35,13 @@ class QDeltaFunction(torch.autograd.Function):
         return None, None, *map(gradients.get, SAVED)
 
 
+# Function.apply only adds the support for torch.func, whose transforms never come here.
+_apply: Any = super(torch.autograd.Function, QDeltaFunction).apply  # type: ignore[misc]
+
+
 def forward(call: Call, final_state: bool) -> tuple[Any, Any]:
     """For a call without raw gates."""
-    apply: Any = QDeltaFunction.apply
-    results: tuple[Any, Any] = apply(final_state, call, *_saved_of(call))
+    results: tuple[Any, Any] = _apply(final_state, call, *_saved_of(call))
     return results
 
 
@@ -51,7 +54,7 @@ def backward(
     call: Call, grad_out: Tensor | None, grad_state: Tensor | None, wanted: list[str]
 ) -> dict[str, Tensor]:
     """The wanted gradients. The operator serves tracers, and refuses a second derivative."""
-    plain = need_gradient(call, grad_out, grad_state) is False
+    plain = need_gradient(call, {"grad_out": grad_out, "grad_state": grad_state}) is False
     if plain and not _without_memory(grad_out) and not _without_memory(grad_state):
         return _eager.backward(call, grad_out, grad_state, wanted)
     flags = [name in wanted for name in DIFFERENTIABLE]

@@ -128,14 +128,6 @@ def require_arrays(call: Call, kind: type, description: str, **more: Any) -> Non
             raise bad(name, f"{description}, as q is", type(value).__name__)
 
 
-def with_states(call: Call, more: Mapping[str, Any]) -> dict[str, Any]:
-    """From the keywords of `advance`, whose `state` the call holds, to those of the extension."""
-    named = {**more, "final_state": call.initial_state}
-    if (source := named.pop("source", None)) is not None:
-        named["initial_state"] = source
-    return named
-
-
 def as_targets(gradients: Mapping[str, Any]) -> dict[str, Any]:
     """From the names of inputs to the keywords that say where their gradients go."""
     return {f"grad_{name}": gradient for name, gradient in gradients.items()}

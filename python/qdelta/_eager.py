@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qdelta import _native
-from qdelta._call import Call, as_targets, result_shapes, with_states
+from qdelta._call import Call, as_targets, result_shapes
 
 
 def state_dtype(call: Call) -> torch.dtype:
@@ -28,8 +28,8 @@ def blank_state(call: Call) -> Tensor:
 
 
 def blank_gradients(call: Call, wanted: Iterable[str]) -> dict[str, Tensor]:
-    inputs = {name: getattr(call, name) for name in wanted}
-    return {name: tensor.new_empty(tensor.shape) for name, tensor in inputs.items()}
+    dense = torch.contiguous_format
+    return {name: torch.empty_like(getattr(call, name), memory_format=dense) for name in wanted}
 
 
 def _threads_and_stream(call: Call) -> tuple[int, int]:
@@ -44,8 +44,8 @@ def forward(call: Call, final_state: bool) -> tuple[Tensor, Tensor | None]:
 
 
 def advance(call: Call, more: dict[str, Any]) -> Tensor:
-    out: Tensor | None = _native.advance(call, with_states(call, more), *_threads_and_stream(call))
-    return more["out"] if out is None else out
+    out: Tensor = _native.advance(call, more, *_threads_and_stream(call))
+    return out
 
 
 def backward(
@@ -57,10 +57,12 @@ def backward(
     return gradients
 
 
-def explain_forward(call: Call, more: dict[str, Any]) -> dict[str, Any]:
-    return _native.explain_forward(call, more, *_threads_and_stream(call))
+def explain_forward(call: Call, more: dict[str, Any] | None) -> dict[str, Any]:
+    if more is None:
+        return _native.explain_forward(call, *_threads_and_stream(call))
+    return _native.explain_advance(call, more, *_threads_and_stream(call))
 
 
-def explain_backward(call: Call, more: dict[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
-    targets = more | as_targets(blank_gradients(call, wanted))
+def explain_backward(call: Call, wanted: Iterable[str]) -> dict[str, Any]:
+    targets = as_targets(blank_gradients(call, wanted))
     return _native.explain_backward(call, targets, *_threads_and_stream(call))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from qdelta._call import Array, Call, Method, PoolKeywords, bad, with_states
+from qdelta._call import Array, Call, Method, PoolKeywords, bad
 from qdelta._kernels import backend_of
 
 
@@ -37,14 +37,12 @@ def explain(
     With `backward`, it reports on the backward pass of that call to `forward`. Nothing is computed
     or written, and bad arguments raise as they would there.
     """
-    more: dict[str, Any] = {}
+    more = None
     if state is not None:
         if backward or initial_state is not None:
             other = "backward" if backward else "initial_state"
             raise bad("state", f"none beside {other}", type(state).__name__)
         more = {n: keywords.pop(n) for n in PoolKeywords.__annotations__ if n in keywords}
-        call = Call(q, k, v, initial_state=state, **keywords)
-        more = with_states(call, more)
-    else:
-        call = Call(q, k, v, initial_state=initial_state, **keywords)
+        initial_state = state
+    call = Call(q, k, v, initial_state=initial_state, **keywords)
     return KernelReport(**backend_of(q).explain(call, more, backward))

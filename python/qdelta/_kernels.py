@@ -1,5 +1,6 @@
 """The recurrence, on NumPy arrays and torch tensors alike."""
 
+import sys
 from typing import Any, Unpack
 
 import numpy as np
@@ -14,6 +15,9 @@ def backend_of(q: Any) -> Any:
         return _numpy
     if not hasattr(q, "requires_grad"):
         raise bad("q", "a NumPy array or a torch tensor", type(q).__name__)
+    # An import statement would take a tenth as long as a small call.
+    if (backend := getattr(sys.modules["qdelta"], "_torch", None)) is not None:
+        return backend
     import qdelta._torch
 
     return qdelta._torch

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from qdelta import _native
-from qdelta._call import DIFFERENTIABLE, Call, as_targets, with_states
+from qdelta._call import DIFFERENTIABLE, Call, as_targets
 
 library = np
 
@@ -15,8 +15,7 @@ def forward(call: Call, final_state: bool) -> tuple[Any, Any]:
 
 
 def advance(call: Call, more: dict[str, Any]) -> Any:
-    out = _native.advance(call, with_states(call, more), 0, 0)
-    return more.get("out") if out is None else out
+    return _native.advance(call, more, 0, 0)
 
 
 def _blank_gradients(call: Call) -> dict[str, Any]:
@@ -31,10 +30,13 @@ def backward(call: Call, grad_out: Any, grad_final_state: Any) -> dict[str, Any]
     return gradients
 
 
-def explain(call: Call, more: dict[str, Any], backward: bool) -> dict[str, Any]:
+def explain(call: Call, more: dict[str, Any] | None, backward: bool) -> dict[str, Any]:
+    """Reports on `advance` if there is `more`."""
     if backward:
-        return _native.explain_backward(call, more | as_targets(_blank_gradients(call)), 0, 0)
-    return _native.explain_forward(call, more, 0, 0)
+        return _native.explain_backward(call, as_targets(_blank_gradients(call)), 0, 0)
+    if more is None:
+        return _native.explain_forward(call, 0, 0)
+    return _native.explain_advance(call, more, 0, 0)
 
 
 def ones(like: Any, shape: tuple[int, ...]) -> Any:

@@ -43,7 +43,7 @@ def _split_scale(call: Call) -> tuple[Call, Tensor | None]:
 
 
 def forward(call: Call, final_state: bool) -> tuple[Any, Any]:
-    recorded = need_gradient(call)
+    recorded = need_gradient(call, {})
     if recorded is False:
         return _eager.forward(call, final_state)
     call, factor = _split_scale(call)
@@ -64,7 +64,7 @@ def _has_raw_gates(call: Call) -> bool:
 
 
 def advance(call: Call, more: dict[str, Any]) -> Any:
-    if need_gradient(call, *more.values()) is False:
+    if need_gradient(call, more) is False:
         out = _eager.advance(call, more)
         written = call.initial_state, more["snapshots"], more["out"]
         torch.autograd.graph.increment_version([t for t in written if t is not None])
@@ -99,12 +99,12 @@ def backward(call: Call, grad_out: Any, grad_final_state: Any) -> dict[str, Tens
     return _autograd.backward(call, grad_out, grad_final_state, _differentiable(call))
 
 
-def explain(call: Call, more: dict[str, Any], backward: bool) -> dict[str, Any]:
+def explain(call: Call, more: dict[str, Any] | None, backward: bool) -> dict[str, Any]:
     if not backward:
         return _eager.explain_forward(call, more)
     with torch.no_grad():
         call = _with_plain_gates(call)
-    return _eager.explain_backward(call, more, _differentiable(call))
+    return _eager.explain_backward(call, _differentiable(call))
 
 
 def ones(like: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
+from torch._C import DispatchKey
 from torch.autograd import forward_ad
 
 from qdelta import _native
@@ -12,21 +12,22 @@ from qdelta._call import Call
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
-# Each tracer, transform and dispatch mode turns on a key of its own in the thread. So the test is
-# for keys that are known to be harmless, and holds for tracers that do not exist yet.
-_ORDINARY = DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.ADInplaceOrView)
-_OTHER_KEYS = ~_ORDINARY.raw_repr()
-_keys_of_thread = torch._C._dispatch_tls_local_include_set
+
+def _traced_before_dispatch() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
 
 
-def need_gradient(call: Call, *more: Any) -> bool | None:
+def need_gradient(call: Call, more: dict[str, Any]) -> bool | None:
     """None if the call has to go through the operators, and else whether autograd records it."""
     if (
         torch.compiler.is_compiling()
-        or _keys_of_thread().raw_repr() & _OTHER_KEYS
+        or torch._C._len_torch_dispatch_stack()
+        # Such a tracer also sets a function mode, which is much quicker to ask for.
+        or (torch._C._len_torch_function_stack() and _traced_before_dispatch())
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
         or forward_ad._current_level >= 0
         or call.q.is_meta
     ):
         return None
-    values = call + more if more else call
-    return _native.need_gradient(values, _PLAIN_TYPES, torch.is_grad_enabled())
+    return _native.need_gradient(call, more, _PLAIN_TYPES, torch.is_grad_enabled())

@@ -32,6 +32,8 @@ def test_a_report_on_a_pool_writes_nothing():
     assert (pool == 1).all()
     with pytest.raises(qdelta.Error, match=r"^slots: expected entries below"):
         qdelta.explain(**case, state=pool, slots=torch.tensor([5, 1]))
+    with pytest.raises(qdelta.Error, match=r"^state: expected \[N, Hv, K, V\]"):
+        qdelta.explain(**case, state=pool)
     with pytest.raises(TypeError, match="slots"):
         qdelta.explain(**case, slots=torch.tensor([0, 1]))
 
