@@ -14,7 +14,7 @@ def test_an_example_runs_and_meets_its_own_checks(path, capsys):
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["python.md", "training.md"])
+@pytest.mark.parametrize("page", ["python.md", "training.md", "serving.md"])
 def test_the_code_in_the_docs_runs(page):
     names = {}
     for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S):
@@ -22,4 +22,4 @@ def test_the_code_in_the_docs_runs(page):
             exec(block, names)
     if "test_kernel" in names:
         names["test_kernel"]()
-    assert names["out" if page == "python.md" else "step"].any()
+    assert names["out"].any()
