@@ -9,11 +9,10 @@ from torch import Tensor
 
 from qdelta import _eager, ops
 from qdelta._call import DIFFERENTIABLE, Call
-from qdelta._schemas import BACKWARD, SAVED, join
+from qdelta._schemas import BACKWARD, NOTHING_SAVED, SAVED, join
 from qdelta._tracing import need_gradient
 
 _saved_of = operator.attrgetter(*SAVED)
-_NOTHING_SAVED = dict.fromkeys(SAVED)
 
 
 class QDeltaFunction(torch.autograd.Function):
@@ -23,7 +22,7 @@ class QDeltaFunction(torch.autograd.Function):
     def forward(ctx: Any, final_state: bool, call: Call, *tensors: Any) -> tuple[Any, Any]:
         results = _eager.forward(call, final_state)
         ctx.save_for_backward(*tensors)
-        ctx.options = call._replace(**_NOTHING_SAVED)
+        ctx.options = call._replace(**NOTHING_SAVED)
         ctx.set_materialize_grads(False)
         return results
 
@@ -36,7 +35,7 @@ class QDeltaFunction(torch.autograd.Function):
 
 
 # Function.apply only adds the support for torch.func, whose transforms never come here.
-_apply: Any = super(torch.autograd.Function, QDeltaFunction).apply  # type: ignore[misc]
+_apply: Any = super(torch.autograd.Function, QDeltaFunction).apply
 
 
 def forward(call: Call, final_state: bool) -> tuple[Any, Any]:

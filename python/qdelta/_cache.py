@@ -133,9 +133,14 @@ def store(cache: Cache, state: Tensor, history: Tensor | None, call: RecentCall 
         cache._recent = recent
 
 
+def _is_exporting() -> bool:
+    """torch 2.11 takes `torch.compiler.is_exporting()` for true under `torch.compile` too."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def _is_recorded() -> bool:
     """By a tracer whose graph can write to its inputs, but cannot set a Cache's attributes."""
-    if torch.compiler.is_exporting():
+    if _is_exporting():
         return True
     if torch.compiler.is_compiling():
         return False
@@ -186,7 +191,7 @@ def refuse_recomputation(cache: Cache, hidden: Tensor) -> None:
     last = cache._backward_pass
     if not torch.compiler.is_compiling():
         cache._backward_pass = _current_backward_pass(last)
-    elif torch.is_grad_enabled() and not torch.compiler.is_exporting():
+    elif torch.is_grad_enabled() and not _is_exporting():
         last = torch.tensor(last, device="cpu") if isinstance(last, int) else last
         cache._backward_pass = _compiled_backward_pass(hidden.detach(), last)
     else:
@@ -233,3 +238,4 @@ _pytree.register_pytree_node(
     flatten_with_keys_fn=_flatten_with_keys,
 )
 Cache.__module__ = "qdelta.nn"  # Pickles hold this name.
+torch.serialization.add_safe_globals([Cache, RecentCall, Call])  # as an exported example input

@@ -78,5 +78,5 @@ def linear_attention(call: Call) -> tuple[Tensor, Tensor]:
         shapes=((*out_shape[:2], out_shape[2] * out_shape[3]), state_shape),
         version=1,
     )
-    out = out.unflatten(2, out_shape[2:]).to(call.out_dtype or call.v.dtype)
+    out = torch.unflatten(out, 2, out_shape[2:]).to(call.out_dtype or call.v.dtype)
     return out, state.mT if call.state_layout == "vk" else state

@@ -41,6 +41,6 @@ def new_parameter(shape: tuple[int, ...], initialise: Initialiser) -> Parameter:
     values = torch.empty(shape)
     if not values.is_meta:
         return Parameter(values)
-    parameter = _Unallocated(values)
+    parameter: _Unallocated = _Unallocated(values)
     parameter.initialise = initialise
     return parameter

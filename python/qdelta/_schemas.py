@@ -53,6 +53,7 @@ ADVANCE = {
 
 #: What a backward pass keeps of the forward call.
 SAVED = tuple(name for name in CALL if name in TENSORS)
+NOTHING_SAVED: dict[str, Any] = dict.fromkeys(SAVED)
 _FLAGS = tuple(name for name, default in Call._field_defaults.items() if default is False)
 
 

@@ -165,7 +165,7 @@ def _compose(maps: Tensor, state: Tensor) -> Tensor:
     return torch.stack(states).to(state.dtype)
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def forward(
     q: Tensor,
     k: Tensor,
@@ -217,7 +217,7 @@ def forward(
     summed = any(theirs.map_needs_gradient for theirs in everyone)
     if summed and not own.requires_grad:
         own.requires_grad_()
-    maps, first = _Exchange.apply(own, first, group, summed)  # type: ignore[no-untyped-call]
+    maps, first = _Exchange.apply(own, first, group, summed)
     states = turned(_compose(maps, turned(first)))
     out, _ = run(call._replace(initial_state=states[rank]), final_state=False)
     return out, states[-1].clone(memory_format=torch.contiguous_format)

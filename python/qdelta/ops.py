@@ -15,7 +15,17 @@ from torch.autograd import forward_ad
 
 from qdelta import _eager, _native
 from qdelta._call import DIFFERENTIABLE, Call, bad, tensors_of
-from qdelta._schemas import ADVANCE, BACKWARD, CALL, FORWARD, SAVED, join, schema, split
+from qdelta._schemas import (
+    ADVANCE,
+    BACKWARD,
+    CALL,
+    FORWARD,
+    NOTHING_SAVED,
+    SAVED,
+    join,
+    schema,
+    split,
+)
 
 __all__ = ["advance", "backward", "forward"]
 
@@ -94,7 +104,7 @@ def _advance_shapes(*arguments: Any) -> None:
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     call, ctx.has_final_state = _forward_call(inputs)
     ctx.save_for_backward(*[getattr(call, name) for name in SAVED])
-    ctx.options = call._replace(**dict.fromkeys(SAVED))
+    ctx.options = call._replace(**NOTHING_SAVED)
     ctx.set_materialize_grads(False)
     if not ctx.has_final_state:
         ctx.mark_non_differentiable(output[1])

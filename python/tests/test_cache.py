@@ -120,7 +120,7 @@ def test_exporting_an_empty_cache_is_refused(layer):
 @torch.no_grad()
 def test_a_compiled_step(layer):
     torch.compiler.reset()
-    h, cache = hidden(1, 4), layer.new_cache(1)
+    h, cache = hidden(1, 4), Cache()
     step = torch.compile(layer, backend="aot_eager", fullgraph=True)
     assert_near(torch.cat([step(token, cache) for token in h.split(1, 1)], 1), layer(h), 1e-12)
 
@@ -132,7 +132,7 @@ def test_as_a_pytree_and_in_a_file(layer):
     layer(h, cache)
     torch.save(cache, file)
     file.seek(0)
-    others = [tree_map(torch.clone, cache), torch.load(file, weights_only=False)]
+    others = [tree_map(torch.clone, cache), torch.load(file)]
     want = layer(h, cache)
     for other in others:
         assert_near(layer(h, other), want, 0)

@@ -50,8 +50,6 @@ TRACERS = {
     "pre_dispatch": lambda f, example: make_fx(f, pre_dispatch=True)(*example),
     "fake": lambda f, example: make_fx(f, tracing_mode="fake")(*example),
 }
-if hasattr(torch.jit, "trace"):
-    TRACERS["jit"] = torch.jit.trace
 
 
 def small_case():
@@ -68,6 +66,14 @@ def test_a_traced_call_follows_its_inputs(entry, tracer):
 
     traced = TRACERS[tracer](function, tuple(first.values()))
     assert_near(traced(*second.values()), entry(**second), 1e-13)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript tracer")
+@pytest.mark.parametrize("entry", [by_forward, by_advance])
+def test_torchscripts_tracer(entry):
+    case = small_case()
+    traced = torch.jit.trace(lambda v: entry(**case | {"v": v}), case["v"])
+    assert_near(traced(case["v"] + 1), entry(**case | {"v": case["v"] + 1}), 1e-13)
 
 
 def test_a_dispatch_mode_sees_a_backward_pass_alone():

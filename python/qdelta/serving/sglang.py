@@ -214,9 +214,11 @@ def _verify_tree(
         start = slots
         if step > 0:
             start = rows.gather(1, parents[:, step, None].long().clamp(0, step - 1))[:, 0]
+        token: dict[str, Any] = {name: tensor[at, None] for name, tensor in tokens.items()}
+        token["cu_seqlens"] = None
         output = advance(
             steps,
-            **keywords | {name: t[at, None] for name, t in tokens.items()} | {"cu_seqlens": None},
+            **keywords | token,
             source=pool if step == 0 else None,
             initial_slots=start,
             slots=torch.where(live, rows[:, step], -1),
