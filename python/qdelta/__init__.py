@@ -39,6 +39,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from qdelta import distributed as distributed
+    from qdelta import lm as lm
     from qdelta import nn as nn
     from qdelta import onnx as onnx
     from qdelta import ops as ops
@@ -47,6 +48,6 @@ else:
 
     def __getattr__(name):
         """Imports the modules that may need torch on first use."""
-        if name in ("distributed", "memory", "nn", "onnx", "ops", "serving"):
+        if name in ("distributed", "lm", "memory", "nn", "onnx", "ops", "serving"):
             return importlib.import_module(f"qdelta.{name}")
         raise AttributeError(f"module 'qdelta' has no attribute {name!r}")

@@ -11,6 +11,7 @@ import typing
 from pathlib import Path
 
 import torch
+from transformers import PreTrainedConfig
 
 import qdelta
 from qdelta._call import Call, Keywords
@@ -33,11 +34,14 @@ def signature(function):
     """Names, kinds and defaults, without annotations."""
     whole = inspect.signature(function)
     parameters = [p.replace(annotation=p.empty) for p in whole.parameters.values()]
+    if inspect.isclass(function) and issubclass(function, PreTrainedConfig):
+        parameters = [p for p in parameters if p.name in function.__annotations__]
     return str(inspect.Signature(parameters))
 
 
 def describe_class(name, kind):
     bases = [base for base in kind.__mro__[1:-1] if not base.__name__.startswith("_")]
+    bases = [base for base in bases if not base.__name__.endswith("Mixin")]  # transformers' own
     yield f"class {name}({', '.join(base.__name__ for base in bases)})"
     if not issubclass(kind, Exception) and not inspect.isabstract(kind) and name not in RETURNED:
         yield f"{name}{signature(kind)}"
@@ -82,6 +86,11 @@ def surface():
     for arguments, options in LAYERS.items():
         for name, tensor in qdelta.nn.QDelta(12, 2, **options).state_dict().items():
             yield f"QDelta(12, 2{arguments}) saves {name} {list(tensor.shape)}"
+    config = qdelta.lm.QDeltaConfig(num_hidden_layers=2, attention_layers=[1], lam_gate=True)
+    with torch.device("meta"):
+        saved = qdelta.lm.QDeltaForCausalLM(config).state_dict()
+    for name, tensor in saved.items():
+        yield f"QDeltaForCausalLM saves {name} {list(tensor.shape)}"
 
 
 def test_the_public_interface():
