@@ -234,6 +234,15 @@ def test_the_authors_formula_is_that_of_the_reference(decay):
     assert all(grad.isfinite().all() for grad in found.values())
 
 
+@torch.no_grad()
+def test_the_authors_formula_decodes_as_the_recurrence():
+    model, true, ids = build(**AUTHORS), build(**AUTHORS | {"variant": "none"}), tokens(2, 6)
+    true.load_state_dict(model.state_dict())
+    cache = lm.QDeltaCache(model.config)
+    steps = [model(token, cache=cache).logits for token in ids.split(1, 1)]
+    assert_same(torch.cat(steps, 1), true(ids).logits)
+
+
 def test_the_gradient_of_the_authors_formula():
     case = make_case(batch=1, tokens=67, heads=(1, 1, 1), dims=(3, 2))
 
