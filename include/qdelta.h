@@ -65,7 +65,8 @@ enum qdelta_method {
 enum qdelta_precision {
   QDELTA_PRECISION_AUTO = 0, /* f64 if any tensor of the call is, else f32 */
   QDELTA_PRECISION_F32 = 1,
-  QDELTA_PRECISION_F64 = 2
+  QDELTA_PRECISION_F64 = 2,
+  QDELTA_PRECISION_BF16 = 3 /* f32, but a CPU's matrix unit may round its operands to bf16 */
 };
 
 /* The caller's memory, on the executor's device. Inputs are never written. All zeros: absent. */

@@ -99,6 +99,7 @@ void measure(benchmark::State& state, const Workload& workload, int threads) {
     state.ResumeTiming();
   }
 
+  state.SetLabel(work.kernel(cpu));
   state.counters["best_ms"] = 1e3 * fastest.seconds();
   if (workload.busy_core) return;
   if (workload.backward) state.counters["x_forward"] = fastest.seconds() / forward.seconds();
@@ -117,9 +118,9 @@ void measure(benchmark::State& state, const Workload& workload, int threads) {
 void register_all() {
   const runtime::Cpu cpu = runtime::cpu();
   benchmark::AddCustomContext("instruction set", cpu.instruction_set());
-  std::vector<int> counts{1};
-  if (cpu.threads() >= 2) counts.push_back(2);
-  if (cpu.threads() > 2) counts.push_back(cpu.threads());
+  std::vector<int> counts;
+  for (int count = 1; count < cpu.threads(); count *= 2) counts.push_back(count);
+  counts.push_back(cpu.threads());
   for (const Workload& workload : workloads()) {
     for (const int threads : counts) {
       const std::string name = workload.name + "/threads:" + std::to_string(threads);

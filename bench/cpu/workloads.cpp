@@ -42,12 +42,30 @@ void add_prefill(std::vector<Workload>& all) {
   add(all, "prefill/recurrent", prompt).options.method = Method::recurrent;
 }
 
+/// On a processor without a matrix unit these run in f32, as their label says.
+void add_bf16_products(std::vector<Workload>& all) {
+  const auto in_bf16 = [&](const std::string& title, const Sizes& sizes) -> Recipe& {
+    Workload& workload = add(all, "bf16-products/" + title, sizes);
+    workload.options.precision = Precision::bf16;
+    workload.recipe.dtype = DType::bf16;
+    return workload.recipe;
+  };
+  in_bf16("gdn", usual(1, 2048));
+  in_bf16("qdelta", usual(1, 2048)).rule = Rule::qdelta;
+  in_bf16("per-key", {1, 2048, 32, 32, 128, 128}).decay = Decay::per_key;
+  in_bf16("one-head", {1, 16384, 1, 1, 128, 128});
+}
+
 void add_decode(std::vector<Workload>& all) {
   for (const Index batch : {1, 32}) {
     add(all, "decode/gdn", usual(batch, 1));
     add(all, "decode/qdelta", usual(batch, 1)).recipe.rule = Rule::qdelta;
     add(all, "decode/per-key", usual(batch, 1)).recipe.decay = Decay::per_key;
     add(all, "decode/value-first", usual(batch, 1)).recipe.state_layout = StateLayout::vk;
+    add(all, "decode/bf16-states", usual(batch, 1)).state = DType::bf16;
+    add(all, "decode/fp16-states", usual(batch, 1)).state = DType::f16;
+    add(all, "decode/bf16-value-first", usual(batch, 1)).state = DType::bf16;
+    all.back().recipe.state_layout = StateLayout::vk;
   }
 }
 
@@ -89,6 +107,7 @@ View store_time_innermost(Tensor& tensor) {
 std::vector<Workload> workloads() {
   std::vector<Workload> all;
   add_prefill(all);
+  add_bf16_products(all);
   add_decode(all);
   add_cliffs(all);
   add_training(all);
@@ -105,6 +124,7 @@ Prepared::Prepared(const Workload& workload)
       for (float& value : tensor->elements<float>()) value *= 1e-40F;
     }
   }
+  case_.initial_state = Tensor(case_.initial_state, workload.state);
   if (workload.backward) {
     grad_out_ = case_.v;
     gradients_ = case_.blank_gradients(DType::f32);
@@ -114,6 +134,12 @@ Prepared::Prepared(const Workload& workload)
     inputs_.k = store_time_innermost(case_.k);
     inputs_.v = store_time_innermost(case_.v);
   }
+}
+
+std::span<float> Prepared::states() {
+  const MutableView all = case_.initial_state;
+  return {static_cast<float*>(all.data),
+          static_cast<std::size_t>(all.size() * size_of(all.dtype)) / sizeof(float)};
 }
 
 double Prepared::flops() const {

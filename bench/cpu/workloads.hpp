@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "qdelta/check/generate.hpp"
+#include "qdelta/core/explain.hpp"
 
 namespace qdelta::bench {
 
@@ -15,7 +16,8 @@ struct Workload {
   bool time_innermost = false;  ///< q, k and v strided as transformers passes them
   bool denormal = false;        ///< v and the state hold denormal numbers
   bool backward = false;        ///< the backward pass follows the forward one
-  bool busy_core = false;       ///< another thread spins meanwhile
+  DType state = DType::f32;
+  bool busy_core = false;  ///< another thread spins meanwhile
 };
 
 std::vector<Workload> workloads();
@@ -46,7 +48,14 @@ class Prepared {
 
   /// 6·K·V for each token and value head, and twice that again for a backward pass.
   [[nodiscard]] double flops() const;
-  [[nodiscard]] std::span<float> states() { return case_.initial_state.elements<float>(); }
+  /// The memory of the states, whatever their type.
+  [[nodiscard]] std::span<float> states();
+
+  template <class Where>
+  [[nodiscard]] const char* kernel(Where& executor) {
+    return explain(executor, inputs_, case_.states(case_.initial_state), results_.out, options_)
+        .kernel;
+  }
 
  private:
   Case case_;

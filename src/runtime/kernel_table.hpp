@@ -11,6 +11,7 @@ namespace qdelta::runtime {
 struct KernelTable {
   const char* (*name)();
   Index (*vector_bytes)();
+  bool (*has_matrix_unit)();
   Index (*forward)(const detail::Problem&, const detail::cpu::Task&, std::byte*);
   Index (*backward)(const detail::BackwardProblem&, const detail::cpu::BackwardTask&, std::byte*);
 };

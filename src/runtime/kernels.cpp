@@ -9,6 +9,7 @@ using Native = detail::cpu::Kernels<detail::NativeIsa>;
 
 // Constant, because a start-up initialiser would run this unit's instructions on any processor.
 constinit const KernelTable QDELTA_KERNEL_TABLE{&Native::name, &Native::vector_bytes,
-                                                &Native::forward, &Native::backward};
+                                                &Native::has_matrix_unit, &Native::forward,
+                                                &Native::backward};
 
 }  // namespace qdelta::runtime

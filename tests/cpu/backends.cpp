@@ -1,6 +1,8 @@
-// The property tests run on every instruction set that this processor has.
+// The property tests run on every instruction set that this processor has, and on its matrix
+// unit and an emulation of one.
 #include <memory>
 
+#include "cpu/executors.hpp"
 #include "properties/backend.hpp"
 #include "runtime/runtime.hpp"
 
@@ -15,6 +17,20 @@ std::vector<Backend> cpu_backends() {
     all.push_back({.name = name,
                    .forward = [cpu](const auto&... arguments) { forward(*cpu, arguments...); },
                    .backward = [cpu](const auto&... arguments) { backward(*cpu, arguments...); }});
+  }
+  for (const std::string& name : matrix_units()) {
+    const auto cpu = std::make_shared<runtime::Cpu>(executor_named(name, 2));
+    const auto in_bf16 = [cpu](const Inputs& in, const States& states, const MutableView& out,
+                               Options options) {
+      if (in.q.dtype == DType::bf16) options.precision = Precision::bf16;
+      forward(*cpu, in, states, out, options);
+    };
+    const bool real = name == "amx";  // the emulation is slow
+    all.push_back({.name = name,
+                   .forward = in_bf16,
+                   .tuned_sizes = {16, 32, 40, real ? 128 : 72},
+                   .rounds_operands = true,
+                   .cases = real ? 60 : 24});
   }
   return all;
 }

@@ -1,6 +1,7 @@
 // Calls on an engine's own threads and memory.
 #include <thread>
 
+#include "cpu/executors.hpp"
 #include "cpu/host_memory.hpp"
 #include "properties/cases.hpp"
 #include "runtime/runtime.hpp"
@@ -60,12 +61,13 @@ TEST_CASE("the host's threads and workspace give the bits of our own") {
         trial.recipe.key_dim += 32;
         trial.recipe.value_dim += 48;
         trial.recipe.tokens += 30;
+        if (trial.backend.rounds_operands) trial.options.precision = Precision::bf16;
         if (trial.random.chance(0.4)) trial.pack_sequences();
         Case c = generate(trial.recipe);
         if (c.beta && trial.random.chance(0.5)) c.beta = Tensor(c.beta.view().slice(2, 0, 1));
         const int threads = trial.random.pick({2, 3, 7});
         INFO(trial.describe() << " on " << threads << " threads");
-        runtime::Cpu cpu = runtime::cpu({.threads = 1}, trial.backend.name);
+        runtime::Cpu cpu = executor_named(trial.backend.name, 1);
         TrainingStep own{c, trial.options, trial.result_type()};
         TrainingStep hooked = own;
         TrainingStep entered = own;

@@ -2,6 +2,7 @@
 #include <set>
 #include <utility>
 
+#include "cpu/executors.hpp"
 #include "properties/cases.hpp"
 #include "reference/compiled.hpp"
 #include "runtime/runtime.hpp"
@@ -33,6 +34,7 @@ struct PoolIndices {
 TEST_CASE("every kernel reads and writes the rows of a pool that the reference does") {
   std::set<std::string> kernels;
   for_each_trial([&](Trial& trial) {
+    if (trial.backend.rounds_operands) return;  // the matrix unit has the same chunk loop
     Random& random = trial.random;
     Recipe& recipe = trial.recipe;
     recipe.kind = InputKind::ordinary;
@@ -63,7 +65,7 @@ TEST_CASE("every kernel reads and writes the rows of a pool that the reference d
     states.initial = states.final = want.final_state;
     forward(runtime::Reference{}, in, states, want.out);
     states.initial = states.final = got.final_state;
-    runtime::Cpu cpu = runtime::cpu({.threads = 2}, trial.backend.name);
+    runtime::Cpu cpu = executor_named(trial.backend.name, 2);
     const std::string kernel = explain(cpu, in, states, got.out).kernel;
     kernels.insert(kernel);
     forward(cpu, in, states, got.out);

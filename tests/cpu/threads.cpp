@@ -6,6 +6,7 @@
 #include <limits>
 #include <thread>
 
+#include "cpu/executors.hpp"
 #include "properties/cases.hpp"
 #include "runtime/runtime.hpp"
 
@@ -13,7 +14,7 @@ namespace qdelta::test {
 namespace {
 
 runtime::Cpu executor_for(const Trial& trial, int threads) {
-  return runtime::cpu({.threads = threads}, trial.backend.name);
+  return executor_named(trial.backend.name, threads);
 }
 
 /// Large enough that the library does use several threads.
@@ -27,6 +28,7 @@ TEST_CASE("the number of threads changes no bit") {
   for_each_trial(
       [](Trial& trial) {
         enlarge(trial);
+        if (trial.backend.rounds_operands) trial.options.precision = Precision::bf16;
         if (trial.random.chance(0.3)) trial.pack_sequences();
         const Case c = generate(trial.recipe);
         const DType type = trial.result_type();
@@ -61,7 +63,7 @@ TEST_CASE("the width of a head's slices changes no bit") {
                                .key_dim = 70,
                                .value_dim = value_dim});
       const Results whole = evaluate(runtime::cpu({.threads = 1}), c, DType::f32);
-      for (const int threads : {2, 3, 4}) {
+      for (const int threads : {2, 3, 4, 16}) {
         const Results sliced = evaluate(runtime::cpu({.threads = threads}), c, DType::f32);
         CAPTURE(value_dim, query_heads, threads);
         CHECK(same_bits(whole.out, sliced.out));
@@ -100,6 +102,7 @@ TEST_CASE("a single head is shared among threads") {
 /// Enough for a job to plan with.
 constexpr struct {
   static Index vector_bytes() { return 16; }
+  static bool has_matrix_unit() { return false; }
   static Index forward(const detail::Problem&, const detail::cpu::Task&, std::byte*) { return 0; }
 } kNoKernels;
 
@@ -142,6 +145,20 @@ TEST_CASE("each task runs once, also when the caller starts alone and a team joi
     scheduler.run(detail::cpu::TaskQueues(job, workspace), 4);
     CHECK(std::count(job.runs.begin(), job.runs.end(), 1) == 50);
   }
+}
+
+TEST_CASE("the caller works alone after teams lose time, but not for waking one") {
+  using std::chrono::milliseconds;
+  const detail::cpu::Clock::time_point now = detail::cpu::Clock::now();
+  detail::cpu::Backoff backoff;
+  const auto alone_after = [&](int lost) {
+    backoff.record_team(now, milliseconds(lost));
+    return std::max((backoff.alone_until() - now) / milliseconds(1), Index{0});
+  };
+  CHECK(alone_after(3) == 0);  // the team was asleep
+  CHECK(alone_after(-100) == 0);
+  CHECK(alone_after(8) == 0);  // within what was gained
+  CHECK(alone_after(4) == 16 * (2 + 3));
 }
 
 TEST_CASE("calls run side by side, each on its own executor") {

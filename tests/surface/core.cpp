@@ -25,7 +25,8 @@ TEST_CASE("the enumerators") {
   static_assert(count_from_zero({HeadMap::interleaved, HeadMap::tiled}));
   static_assert(count_from_zero({StateLayout::kv, StateLayout::vk}));
   static_assert(count_from_zero({Method::automatic, Method::recurrent, Method::chunked}));
-  static_assert(count_from_zero({Precision::automatic, Precision::f32, Precision::f64}));
+  static_assert(
+      count_from_zero({Precision::automatic, Precision::f32, Precision::f64, Precision::bf16}));
   CHECK(names_of<DType>(6) == "f64 f32 f16 bf16 i64 i32");
   CHECK(names_of<Rule>(5) == "auto linear deltanet gdn qdelta");
   CHECK(names_of<Method>(3) == "auto recurrent chunked");

@@ -94,7 +94,7 @@ MUTATIONS = [
     swap(
         "cpu/recurrent.hpp",
         "predict from the undecayed state",
-        "entry * S::load(token_.alpha + d)",
+        "entry * S::load(decay_.whole + d)",
         "entry",
     ),
     Mutation(
@@ -103,7 +103,12 @@ MUTATIONS = [
         "fma(lambda,",
         "fma(lambda * Vec(MUTANT ? token_.scale : Real(1)),",
     ),
-    swap("cpu/step.hpp", "decay after the write", "k * z[j]", "alpha * k * z[j]"),
+    swap(
+        "cpu/step.hpp",
+        "decay after the write",
+        "kSplit ? S::fma(excess, s, k * z) : k * z",
+        "factor * k * z",
+    ),
     swap("cpu/chunk.hpp", "solve with I − A", "-(ratio * erasing)", "ratio * erasing"),
     swap("cpu/chunk.hpp", "no decay ratios in P", "ratio * reading", "reading"),
     swap(

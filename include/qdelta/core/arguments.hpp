@@ -107,7 +107,7 @@ constexpr void option_table(const Row& row) {
   QDELTA_OPTION(states.padding_slot,    "padding_slot",    "padding_slot",   kNone,          kServing);
   QDELTA_OPTION(options.method,         "method",          "method",         kNone);
   QDELTA_OPTION(options.chunk,          "chunk",           "chunk",          kNone);
-  QDELTA_OPTION(options.precision,      "precision",       kNone,            kNone);
+  QDELTA_OPTION(options.precision,      "precision",       "precision",      kNone);
   QDELTA_OPTION(options.batch_invariant, "batch_invariant", "batch_invariant", kNone);
   // clang-format on
 }

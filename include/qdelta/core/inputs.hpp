@@ -147,10 +147,11 @@ enum class Precision : std::uint8_t {
   automatic,  ///< f64 if any tensor of the call is, else f32
   f32,
   f64,
+  bf16,  ///< f32, but a CPU's matrix unit may round the operands of its products to bf16
 };
 
 template <>
-inline constexpr auto detail::kWords<Precision> = std::array{"auto", "f32", "f64"};
+inline constexpr auto detail::kWords<Precision> = std::array{"auto", "f32", "f64", "bf16"};
 
 /// How to compute. For g ≤ 0, no option changes the result by more than rounding.
 struct Options {

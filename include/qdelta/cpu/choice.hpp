@@ -6,8 +6,8 @@
 namespace qdelta::detail::cpu {
 
 constexpr const char* name_of(Kernel kernel) {
-  constexpr const char* kNames[] = {"chunked", "recurrent-key-major", "recurrent-value-major",
-                                    "recurrent-copy"};
+  constexpr const char* kNames[] = {"chunked", "chunked-bf16", "recurrent-key-major",
+                                    "recurrent-value-major", "recurrent-copy"};
   return kNames[static_cast<int>(kernel)];
 }
 
@@ -20,12 +20,12 @@ struct SequenceChoice {
 /// The token loop works in the caller's memory if vectors of `vector_bytes` fit its states.
 inline SequenceChoice choose_token_loop(const Problem& problem, Index length, Index vector_bytes,
                                         const char* reason) {
-  const View& from = problem.initial;
-  const MutableView& to = problem.final;
+  const View from = problem.initial ? problem.initial : View(problem.final);
+  const View to = problem.final ? View(problem.final) : problem.initial;
   const auto copy = [&](const char* obstacle) {
     return SequenceChoice{Kernel::on_copy, reason, obstacle};
   };
-  if (!from || !to) return copy("");
+  if (!from) return copy("");
   const DType real = problem.options.precision == Precision::f64 ? DType::f64 : DType::f32;
   if (from.dtype != to.dtype) return copy("the initial and the final state differ in type");
   if (from.dtype != real) {
@@ -47,19 +47,43 @@ inline SequenceChoice choose_token_loop(const Problem& problem, Index length, In
   return {Kernel::value_major, reason, ""};
 }
 
+constexpr bool is_chunked(Kernel kernel) {
+  return kernel == Kernel::chunked || kernel == Kernel::chunked_bf16;
+}
+
+/// What the choice needs to know of the processor.
+struct Hardware {
+  Index vector_bytes;
+  bool (*has_matrix_unit)();  ///< asked only for calls that could use it
+};
+
+inline SequenceChoice choose_chunks(const Problem& problem, const Hardware& hardware,
+                                    const char* reason) {
+  if (problem.options.precision != Precision::bf16) return {Kernel::chunked, reason, ""};
+  if (problem.shape.key_dim < kFewestMatrixKeys) {
+    return {Kernel::chunked, "K is too small for tiles, so the products are in f32", ""};
+  }
+  if (hardware.has_matrix_unit()) return {Kernel::chunked_bf16, reason, ""};
+  return {Kernel::chunked, reason,
+          "the products are in f32, because the processor, the system or the build lacks AMX"};
+}
+
 /// The choice depends on this sequence's length alone, so its result does not depend on the batch.
-inline SequenceChoice choose_kernel(const Problem& problem, Index length, Index vector_bytes) {
+inline SequenceChoice choose_kernel(const Problem& problem, Index length,
+                                    const Hardware& hardware) {
   const Method method = problem.options.method;
-  if (method == Method::chunked) return {Kernel::chunked, "the options ask for chunks", ""};
+  if (method == Method::chunked)
+    return choose_chunks(problem, hardware, "the options ask for chunks");
   const bool is_short = length < kShortestChunkedRun;
   const bool dense_snapshots = problem.snapshots && problem.snapshot_every < kShortestChunkedRun;
   if (method == Method::automatic && !is_short && !dense_snapshots) {
-    return {Kernel::chunked, "the sequence is long enough to repay packing its state", ""};
+    return choose_chunks(problem, hardware,
+                         "the sequence is long enough to repay packing its state");
   }
   const char* reason = method == Method::recurrent ? "the options ask for the token loop"
                        : is_short ? "the sequence is too short to repay packing its state"
                                   : "snapshots are too close together for chunks";
-  SequenceChoice choice = choose_token_loop(problem, length, vector_bytes, reason);
+  SequenceChoice choice = choose_token_loop(problem, length, hardware.vector_bytes, reason);
   if (!is_short) choice.obstacle = reason;
   return choice;
 }

@@ -65,6 +65,13 @@ class Chunk : public Packing<S> {
 
   /// Sets every member for some tokens of a value head and one query head of its group.
   void prepare(const Packing<S>& packing, Tokens tokens, Index head, Index query_in_group) {
+    prepare(packing, tokens, head, query_in_group, [this] { gram_per_head(); });
+  }
+
+  /// The same, with another way to set `gram` under one decay per head.
+  template <class FormGram>
+  void prepare(const Packing<S>& packing, Tokens tokens, Index head, Index query_in_group,
+               const FormGram& form_gram) {
     Packing<S>::operator=(packing);
     count = tokens.count;
     const bool new_gram = packing.update(problem_, tokens, head, query_in_group);
@@ -79,7 +86,7 @@ class Chunk : public Packing<S> {
       }
     } else {
       decay_per_head(tokens, head);
-      if (new_gram) gram_per_head();
+      if (new_gram) form_gram();
     }
     form_scores();
   }

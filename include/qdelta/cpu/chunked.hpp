@@ -6,9 +6,11 @@
 namespace qdelta::detail::cpu {
 
 /// Takes a task's heads through each chunk together, so that they share its pages, q and k.
-template <class S, int kVectors>
+/// `Stages` is `FmaStages` or `MatrixStages`.
+template <class S, class Stages>
 class ChunkedKernel {
   using Real = typename S::Real;
+  static constexpr int kVectors = Stages::kPanelVectors;
   using State = PanelState<S, kVectors>;
   static constexpr Index kPanel = kTileWidth<S, kVectors>;
 
@@ -21,10 +23,9 @@ class ChunkedKernel {
         width_(round_up(task.columns, kPanel)),
         packing_(problem, arena),
         chunk_(problem, arena),
-        stages_(chunk_, problem, prefetcher_),
+        stages_(chunk_, problem, arena, prefetcher_),
         z_(arena.take_rows<Real>(chunk_size(problem), width_)),
         out_(arena.take_rows<Real>(chunk_size(problem), width_)),
-        spare_{arena.take<Real>(chunk_size(problem) * kPanel)},
         states_(arena.take<Real>(task.heads * State::elements(problem.shape.key_dim, width_))) {}
 
   void run(const Sequence& sequence) {
@@ -38,7 +39,7 @@ class ChunkedKernel {
       for (Index member = 0; member < task_.heads; ++member) {
         for (Index query_in_group = 0; query_in_group < problem_.query_group_size();
              ++query_in_group) {
-          chunk_.prepare(packing_, tokens, head(member), query_in_group);
+          stages_.prepare(packing_, tokens, head(member), query_in_group);
           const bool last = member + 1 == task_.heads;
           if (query_in_group == 0) queue_prefetch(last ? next : tokens, last ? 0 : member + 1);
           run_chunk(tokens, member, query_in_group);
@@ -121,8 +122,7 @@ class ChunkedKernel {
       } else {
         stages_.read(panel, z, out.from(0, column));
       }
-      if (query_in_group + 1 == problem_.query_group_size())
-        stages_.update_state(panel, z, panel, spare_);
+      if (query_in_group + 1 == problem_.query_group_size()) stages_.update_state(panel, z);
     }
     if (!direct) Pack<S>::write(out, target);
   }
@@ -135,10 +135,9 @@ class ChunkedKernel {
   Prefetcher prefetcher_;
   Packing<S> packing_;
   Chunk<S> chunk_;
-  PanelStages<S, kVectors> stages_;
+  Stages stages_;
   Rows<Real> z_;
   Rows<Real> out_;
-  Panel<S, kVectors> spare_;
   Real* states_;
 };
 

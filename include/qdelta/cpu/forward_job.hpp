@@ -31,11 +31,12 @@ class ForwardJob {
 
   [[nodiscard]] KernelChoice report() const {
     const SequenceChoice longest = choice_for(plan_.longest);
-    const bool chunked = longest.kernel == Kernel::chunked;
+    const bool chunked = is_chunked(longest.kernel);
     KernelChoice report{name_of(longest.kernel), chunked ? Method::chunked : Method::recurrent,
                         needs.bytes(), longest.reason, longest.obstacle};
-    if (chunked && choice_for(plan_.shortest).kernel != Kernel::chunked) {
-      report.kernel = "chunked-and-recurrent";
+    if (chunked && !is_chunked(choice_for(plan_.shortest).kernel)) {
+      report.kernel = longest.kernel == Kernel::chunked ? "chunked-and-recurrent"
+                                                        : "chunked-bf16-and-recurrent";
       report.method = Method::automatic;
       report.reason = "only some of the sequences are long enough to repay packing their states";
     }
@@ -79,7 +80,7 @@ class ForwardJob {
 
  private:
   [[nodiscard]] SequenceChoice choice_for(Index length) const {
-    return choose_kernel(problem_, length, kernels_.vector_bytes());
+    return choose_kernel(problem_, length, {kernels_.vector_bytes(), kernels_.has_matrix_unit});
   }
 
   /// Half of a graph's bucket can be padding, which is too much to write element by element.

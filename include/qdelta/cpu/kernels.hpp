@@ -2,8 +2,10 @@
 #pragma once
 
 #include "qdelta/cpu/backward/kernel.hpp"
-#include "qdelta/cpu/chunked.hpp"
+#include "qdelta/cpu/fma_stages.hpp"
+#include "qdelta/cpu/launch.hpp"
 #include "qdelta/cpu/recurrent.hpp"
+#include "qdelta/simd/amx.hpp"
 
 namespace qdelta::detail::cpu {
 
@@ -14,7 +16,20 @@ struct Kernels {
 
   static Index vector_bytes() { return sizeof(typename Simd<float, Isa>::Vec); }
 
+  static bool has_matrix_unit() {
+#ifdef QDELTA_HAS_AMX
+    return AmxTiles<Simd<float, Isa>>::available();
+#else
+    return false;
+#endif
+  }
+
   static Index forward(const Problem& problem, const Task& task, std::byte* scratch) {
+#ifdef QDELTA_HAS_AMX
+    if (task.kernel == Kernel::chunked_bf16) {
+      return launch_on_tiles<Simd<float, Isa>, AmxTiles<Simd<float, Isa>>>(problem, task, scratch);
+    }
+#endif
     return problem.options.precision == Precision::f64
                ? forward_in<Simd<double, Isa>>(problem, task, scratch)
                : forward_in<Simd<float, Isa>>(problem, task, scratch);
@@ -38,20 +53,14 @@ struct Kernels {
     // Wide tiles serve where they add no padding. They round as narrow ones do.
     constexpr int kWide = kWideTileVectors<S>;
     if constexpr (kWide != kTileVectors) {
+      if (task.columns <= S::kLanes) {
+        return launch<ChunkedKernel<S, FmaStages<S, 1>>>(problem, task, sequence, scratch);
+      }
       if (round_up(task.columns, kTileWidth<S>) % kTileWidth<S, kWide> == 0) {
-        return launch<ChunkedKernel<S, kWide>>(problem, task, sequence, scratch);
+        return launch<ChunkedKernel<S, FmaStages<S, kWide>>>(problem, task, sequence, scratch);
       }
     }
-    return launch<ChunkedKernel<S, kTileVectors>>(problem, task, sequence, scratch);
-  }
-
-  template <class Chosen, class Call, class Work>
-  static Index launch(const Call& call, const Work& task, const Sequence& sequence,
-                      std::byte* scratch) {
-    Arena arena(scratch);
-    Chosen kernel(call, task, arena);
-    if (scratch != nullptr) kernel.run(sequence);
-    return arena.used();
+    return launch<ChunkedKernel<S, FmaStages<S, kTileVectors>>>(problem, task, sequence, scratch);
   }
 };
 

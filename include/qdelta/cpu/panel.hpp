@@ -7,6 +7,12 @@
 
 namespace qdelta::detail::cpu {
 
+/// The products of a chunk's pairs with a state, where they have been formed elsewhere.
+template <class Real>
+struct StateReads {
+  Rows<Real> rows;
+};
+
 /// The three stages of a chunk. Every `Rows` argument starts at the panel's first column.
 /// Sums over earlier tokens stop at the diagonal, so a NaN never reaches a token before it.
 template <class S, int kVectors = kTileVectors>
@@ -26,15 +32,18 @@ class PanelStages {
         prefetcher_(prefetcher) {}
 
   /// Solves (I + A) Z = Diag(β) (V − X̄ S) by forward substitution, and forms
-  /// O = scale · (Q̄ S + P Z) in the same pass over S. `v` may be `z`.
-  void solve_and_read(Panel state, Rows<const Real> v, Rows<Real> z, Rows<Real> out) const {
+  /// O = scale · (Q̄ S + P Z) in the same pass over S. `v` may be `z`. `State` is `Panel` or
+  /// `StateReads`.
+  template <class State>
+  void solve_and_read(State state, Rows<const Real> v, Rows<Real> z, Rows<Real> out) const {
     for_each_tile<kFullRows / 2>(chunk_.count, [&]<int kTokens>(Index first, Constant<kTokens>) {
       solve_and_read_tile<kTokens>(first, state, v, z, out);
     });
   }
 
   /// O alone, where Z is known.
-  void read(Panel state, Rows<Real> z, Rows<Real> out) const {
+  template <class State>
+  void read(State state, Rows<Real> z, Rows<Real> out) const {
     for_each_tile<kFullRows>(chunk_.count, [&]<int kTokens>(Index first, Constant<kTokens>) {
       read_tile<kTokens>(first, state, z, out);
     });
@@ -85,13 +94,27 @@ class PanelStages {
   }
 
  private:
+  /// Sets a tile of zeros to the state times rows first, first + step, … of the pairs.
+  template <int kRows>
+  QDELTA_INLINE void read_state(PanelTile<kRows>& tile, Index first, Index step,
+                                Panel state) const {
+    const Rows<Real> pairs = chunk_.decayed_pairs;
+    add_times_state(tile, {pairs[first], step * pairs.stride}, state);
+  }
+  template <int kRows>
+  QDELTA_INLINE void read_state(PanelTile<kRows>& tile, Index first, Index step,
+                                StateReads<Real> reads) const {
+    prefetcher_.step();
+    tile.load({reads.rows[first], step * reads.rows.stride});
+  }
+
   /// Rows 2i and 2i + 1 of the tile become z and o of token first + i.
-  template <int kTokens>
-  void solve_and_read_tile(Index first, Panel state, Rows<const Real> v, Rows<Real> z,
+  template <int kTokens, class State>
+  void solve_and_read_tile(Index first, State state, Rows<const Real> v, Rows<Real> z,
                            Rows<Real> out) const {
     const Chunk<S>& c = chunk_;
     PanelTile<2 * kTokens> tile;
-    add_times_state(tile, c.decayed_pairs.from(2 * first), state);
+    read_state(tile, 2 * first, 1, state);
     QDELTA_UNROLL
     for (int i = 0; i < kTokens; ++i) {
       // X S = E S + Diag(λ) Q S
@@ -120,12 +143,12 @@ class PanelStages {
     }
   }
 
-  template <int kTokens>
-  void read_tile(Index first, Panel state, Rows<Real> z, Rows<Real> out) const {
+  template <int kTokens, class State>
+  void read_tile(Index first, State state, Rows<Real> z, Rows<Real> out) const {
     const Chunk<S>& c = chunk_;
     const Rows<Real> p = c.scores.alternate(1).from(first);
     PanelTile<kTokens> tile;
-    add_times_state(tile, c.decayed_pairs.alternate(1).from(first), state);
+    read_state(tile, 2 * first + 1, 2, state);
     QDELTA_UNROLL
     for (int i = 0; i < kTokens; ++i) tile.scale_row(i, c.since_start[first + i]);
     tile.add_product(as_left(p), z, first);

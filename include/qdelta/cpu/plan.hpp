@@ -36,6 +36,10 @@ class Plan {
     threads = useful_threads(shape_, tokens, available_threads);
     const double like_longest = double(max_of(tokens, 1)) / double(max_of(longest, 1));
     choose_cut(problem, like_longest);
+    const bool in_pairs = problem.options.precision == Precision::bf16 ||
+                          problem.initial.dtype == DType::bf16 ||
+                          problem.final.dtype == DType::bf16;
+    if (columns_ == kColumnGrain && !in_pairs && 2 * count() <= threads) columns_ = kNarrowestSlice;
   }
 
   [[nodiscard]] Index count() const { return shape_.sequences * per_sequence(); }

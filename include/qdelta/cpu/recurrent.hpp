@@ -31,13 +31,14 @@ class RecurrentKernel {
               .out = arena.take<Real>(width_)};
     spare_ = arena.take<Real>(keys);
     zeros_ = arena.take<Real>(state_width());
-    if (task.kernel == Kernel::on_copy || problem.commit) {
+    if (task.kernel == Kernel::on_copy || problem.commit || !problem.final) {
       copy_ = arena.take_rows<Real>(state_rows(), state_width());
     }
   }
 
   void run(const Sequence& sequence) {
-    const DType stored = task_.kernel == Kernel::on_copy ? dtype_of<Real> : problem_.final.dtype;
+    const DType given = problem_.final ? problem_.final.dtype : problem_.initial.dtype;
+    const DType stored = task_.kernel == Kernel::on_copy ? dtype_of<Real> : given;
     for (Index place = task_.first_place; place < task_.first_place + task_.heads; ++place) {
       const Index head = value_head_at(problem_, place);
       if (stored == dtype_of<Real>) {
@@ -107,7 +108,8 @@ class RecurrentKernel {
         to = rows_of<Real>(snapshot);
       } else if (done <= committed && fits(final)) {
         to = rows_of<Real>(final);
-      } else if (last && done > committed && !snapshot && problem_.query_group_size() == 1) {
+      } else if (last && (done > committed || !final) && !snapshot &&
+                 problem_.query_group_size() == 1) {
         to = {};  // nothing reads this state
       }
       read_token(token, head);

@@ -1,14 +1,13 @@
 // Runs a job's tasks on threads. Only this file knows OpenMP.
 #pragma once
 
-#include <algorithm>
 #include <exception>
 #include <thread>
 #include <vector>
 
+#include "qdelta/cpu/backoff.hpp"
 #include "qdelta/cpu/parallel_for.hpp"
 #include "qdelta/cpu/queues.hpp"
-#include "qdelta/cpu/tuning.hpp"
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -61,18 +60,13 @@ class Scheduler {
 #endif
   }
 
-  /// A team ends only when all its threads have had a core, which takes milliseconds on a busy
-  /// machine. After one that was slower than a single thread, the caller works alone for a while.
   template <class Job>
   void run(const TaskQueues<Job>& queues, int team_size) {
-    if (queues.serve(0, alone_until_)) return;
+    if (queues.serve(0, backoff_.alone_until())) return;
     const Clock::time_point start = Clock::now();
     run_team(queues, team_size);
     const Clock::time_point end = Clock::now();
-    const Clock::duration lost = end - start - queues.time_worked();
-    alone_until_ =
-        end + std::min<Clock::duration>(kAlonePerTimeLost * lost,
-                                        std::chrono::milliseconds(kMostMillisecondsAlone));
+    backoff_.record_team(end, end - start - queues.time_worked());
   }
 
  private:
@@ -91,7 +85,7 @@ class Scheduler {
 #endif
   }
 
-  Clock::time_point alone_until_;
+  Backoff backoff_;
 };
 
 }  // namespace QDELTA_THREADING

@@ -12,9 +12,10 @@ namespace qdelta::detail::cpu {
 
 enum class Kernel : std::uint8_t {
   chunked,
-  key_major,    ///< the token loop, on the caller's state of K rows
-  value_major,  ///< the token loop, on the caller's state of V rows
-  on_copy,      ///< the token loop, on a padded copy of the state
+  chunked_bf16,  ///< with the long products on a matrix unit
+  key_major,     ///< the token loop, on the caller's state of K rows
+  value_major,   ///< the token loop, on the caller's state of V rows
+  on_copy,       ///< the token loop, on a padded copy of the state
 };
 
 /// Some columns of the states of some heads, over one whole sequence.

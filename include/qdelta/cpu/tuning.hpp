@@ -7,6 +7,10 @@ namespace qdelta::detail::cpu {
 
 /// Work within a chunk grows with its square, and work on the state does not shrink with it.
 inline constexpr Index kDefaultChunk = 16;
+/// On a matrix unit, a chunk is as long as one product of tiles is deep.
+inline constexpr Index kMatrixChunk = 32;
+/// With fewer keys a tile is mostly padding, and rounding errors have too few terms to average out.
+inline constexpr Index kFewestMatrixKeys = 16;
 /// Larger requests are cut to this, which bounds the scratch memory.
 inline constexpr Index kLargestChunk = 256;
 /// Shorter runs go token by token: packing the state would cost more than chunking saves.
@@ -22,6 +26,8 @@ inline constexpr Index kGroupStateBytes = Index{512} << 10;
 inline constexpr Index kMostHeadsTogether = 8;
 /// Threads share a head by columns of its state, in multiples of two of the widest vectors.
 inline constexpr Index kColumnGrain = 32;
+/// Threads that this leaves idle take half of that, unless bf16 needs the pair.
+inline constexpr Index kNarrowestSlice = 16;
 /// Packing q and k and their Gram matrices cost as much as this many columns of a state.
 inline constexpr Index kSharedWorkInColumns = 16;
 /// Reading and writing a state costs as much as this many tokens of a chunk.
@@ -31,6 +37,8 @@ inline constexpr double kWorkPerThread = 32768;
 /// When threads have lost time waiting for cores, the caller works alone for this multiple of it.
 inline constexpr Index kAlonePerTimeLost = 16;
 inline constexpr Index kMostMillisecondsAlone = 200;
+/// Time that teams have gained makes up for later losses, up to this much.
+inline constexpr Index kMostMillisecondsOfCredit = 10;
 
 /// A backward pass keeps this many bytes of states and packed chunks per thread before it starts to
 /// recompute them.

@@ -42,7 +42,7 @@ struct Convert {
     } else if constexpr (kSingle && std::is_same_v<Stored, bf16>) {
       Halves bits;
       std::memcpy(&bits, from, sizeof bits);
-      return Register(__builtin_convertvector(bits, Words) << 16);
+      return Register(zero_extended(bits) << 16);
     } else if constexpr (kHardwareHalf && std::is_same_v<Stored, fp16>) {
       return load_half(from);
     } else {
@@ -77,6 +77,16 @@ struct Convert {
   static constexpr bool kSingle = std::is_same_v<Real, float>;
   using Halves = typename Lanes<std::uint16_t, kLanes>::Type;
   using Words = typename Lanes<std::uint32_t, kLanes>::Type;
+
+  static QDELTA_INLINE Words zero_extended(Halves bits) {
+    // g++ 12 would do each half of the vector on its own.
+#if defined(__AVX512F__)
+    if constexpr (kLanes == 16) return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(bits)));
+#elif defined(__AVX2__)
+    if constexpr (kLanes == 8) return Words(_mm256_cvtepu16_epi32(__m128i(bits)));
+#endif
+    return __builtin_convertvector(bits, Words);
+  }
 
 #if defined(__AVX512F__)
   static constexpr bool kHardwareHalf = kSingle && kLanes == 16;

@@ -106,6 +106,14 @@ struct Tile {
     }
   }
 
+  QDELTA_INLINE void load(Rows<Real> from) {
+    QDELTA_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      QDELTA_UNROLL
+      for (int j = 0; j < kVectors; ++j) at[i][j] = S::load(from[i] + j * S::kLanes);
+    }
+  }
+
   QDELTA_INLINE void store(Rows<Real> to) const {
     QDELTA_UNROLL
     for (int i = 0; i < kRows; ++i) store_row(i, to[i]);

@@ -38,7 +38,7 @@ class BackwardJob {
   [[nodiscard]] KernelChoice report() const {
     if (problem_.forward.options.method != Method::recurrent) {
       return {"chunked-backward", Method::chunked, needs.bytes(),
-              "the backward pass has one kernel", ""};
+              "the backward pass has one kernel, which rounds no operand to bf16", ""};
     }
     const char* reason = "the options ask for the token loop, which is chunks of one token here";
     return {"chunked-backward", Method::recurrent, needs.bytes(), reason, reason};

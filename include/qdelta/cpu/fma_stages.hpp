@@ -1,0 +1,33 @@
+// A chunk's stages for the chunk loop, with every product on vector FMAs.
+#pragma once
+
+#include "qdelta/cpu/panel.hpp"
+
+namespace qdelta::detail::cpu {
+
+template <class S, int kVectors>
+class FmaStages : public PanelStages<S, kVectors> {
+  using Real = typename S::Real;
+
+ public:
+  static constexpr int kPanelVectors = kVectors;
+
+  FmaStages(Chunk<S>& chunk, const Problem& problem, Arena& arena, Prefetcher& prefetcher)
+      : PanelStages<S, kVectors>(chunk, problem, prefetcher),
+        chunk_(chunk),
+        spare_{arena.take<Real>(chunk_size(problem) * kTileWidth<S, kVectors>)} {}
+
+  void prepare(const Packing<S>& packing, Tokens tokens, Index head, Index query_in_group) {
+    chunk_.prepare(packing, tokens, head, query_in_group);
+  }
+
+  void update_state(Panel<S, kVectors> state, Rows<Real> z) const {
+    PanelStages<S, kVectors>::update_state(state, z, state, spare_);
+  }
+
+ private:
+  Chunk<S>& chunk_;
+  Panel<S, kVectors> spare_;
+};
+
+}  // namespace qdelta::detail::cpu

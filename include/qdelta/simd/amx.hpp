@@ -1,0 +1,103 @@
+// Intel's matrix unit, AMX: eight tiles of 16 rows, each of 16 floats or 16 pairs of bf16.
+//
+// This is assembly, so that a unit built for AVX-512 can use it where the processor has it.
+// Besides, g++ 12's intrinsics do not tell the compiler what memory they read.
+#pragma once
+
+#include "qdelta/simd/rows.hpp"
+#include "qdelta/simd/vector.hpp"
+
+#if defined(__AVX512BW__) && defined(__linux__)
+#define QDELTA_HAS_AMX 1
+
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cstdint>
+
+namespace qdelta::detail {
+
+/// This thread has the tiles while the object lives. The host's own configuration is then restored.
+template <class S>
+class AmxTiles {
+  using Vec = typename S::Vec;
+
+ public:
+  /// Linux lends the tiles only to a process that has asked for them, which this does.
+  static bool available() {
+    static const bool granted = [] {
+      constexpr unsigned kTilesAndBf16 = 1U << 24 | 1U << 22;  // in EDX of leaf 7.0
+      constexpr unsigned kBf16Conversions = 1U << 5;           // in EAX of leaf 7.1
+      constexpr long kRequestPermission = 0x1023, kTileData = 18;
+      unsigned a = 0, b = 0, c = 0, d = 0;
+      return __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 && (d & kTilesAndBf16) == kTilesAndBf16 &&
+             __get_cpuid_count(7, 1, &a, &b, &c, &d) != 0 && (a & kBf16Conversions) != 0 &&
+             syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+    }();
+    return granted;
+  }
+
+  AmxTiles() {
+    static constexpr Configuration kFullTiles{
+        1, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+    __asm__ __volatile__("sttilecfg %0" : "=m"(saved_));
+    __asm__ __volatile__("ldtilecfg %0" : : "m"(kFullTiles));
+  }
+  ~AmxTiles() { __asm__ __volatile__("ldtilecfg %0" : : "m"(saved_)); }
+  AmxTiles(const AmxTiles&) = delete;
+  AmxTiles& operator=(const AmxTiles&) = delete;
+
+  /// Rounds both to bf16. Each lane of the result holds the pair of their entries.
+  static QDELTA_INLINE Vec pair_up(Vec first, Vec second) {
+    __m512i halves;
+    __asm__("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(__m512(second)), "v"(__m512(first)));
+    const __m512i order =
+        _mm512_set_epi16(31, 15, 30, 14, 29, 13, 28, 12, 27, 11, 26, 10, 25, 9, 24, 8, 23, 7, 22, 6,
+                         21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
+    return _mm512_castsi512_ps(_mm512_permutexvar_epi16(order, halves));
+  }
+
+  template <int kTile>
+  QDELTA_INLINE void zero() {
+    __asm__ __volatile__("tilezero %%tmm%c0" : : "n"(kTile));
+  }
+
+  template <int kTile>
+  QDELTA_INLINE void load(Rows<float> from) {
+    __asm__ __volatile__("tileloadd (%0,%1,4), %%tmm%c2"
+                         :
+                         : "r"(from.data), "r"(from.stride), "n"(kTile)
+                         : "memory");
+  }
+
+  template <int kTile>
+  QDELTA_INLINE void store(Rows<float> to) {
+    __asm__ __volatile__("tilestored %%tmm%c2, (%0,%1,4)"
+                         :
+                         : "r"(to.data), "r"(to.stride), "n"(kTile)
+                         : "memory");
+  }
+
+  /// sums[i][j] += Σ_d left[i][d] · right[d][j], where · is the dot product of two pairs.
+  template <int kSums, int kLeft, int kRight>
+  QDELTA_INLINE void add_product() {
+    __asm__ __volatile__("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0"
+                         :
+                         : "n"(kSums), "n"(kLeft), "n"(kRight));
+  }
+
+ private:
+  struct alignas(64) Configuration {
+    std::uint8_t palette;
+    std::uint8_t reserved[15];
+    std::uint16_t row_bytes[16];
+    std::uint8_t rows[16];
+  };
+
+  Configuration saved_;
+};
+
+}  // namespace qdelta::detail
+
+#endif

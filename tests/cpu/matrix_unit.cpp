@@ -1,0 +1,93 @@
+// Products in bf16, on the real unit if there is one, and on an emulation of it.
+#include "cpu/emulated_tiles.hpp"
+#include "cpu/executors.hpp"
+#include "properties/cases.hpp"
+#include "qdelta/cpu/launch.hpp"
+
+namespace qdelta::test {
+namespace {
+
+#ifdef __x86_64__
+const runtime::KernelTable& kBaseline = runtime::sse2_kernels;
+#else
+const runtime::KernelTable& kBaseline = runtime::neon_kernels;
+#endif
+
+Index forward_emulated(const detail::Problem& problem, const detail::cpu::Task& task,
+                       std::byte* scratch) {
+  using S = detail::Simd<float, detail::NativeIsa>;
+  if (task.kernel != detail::cpu::Kernel::chunked_bf16) {
+    return kBaseline.forward(problem, task, scratch);
+  }
+  return detail::cpu::launch_on_tiles<S, EmulatedTiles<S>>(problem, task, scratch);
+}
+
+constexpr Options kInBf16{.precision = Precision::bf16};
+
+KernelChoice choice_in_bf16(auto&& cpu, const Case& c) {
+  Tensor out(c.shape().output());
+  return explain(cpu, c.inputs(), c.states(), out, kInBf16);
+}
+
+TEST_CASE("without a matrix unit, a call in bf16 runs in f32 and says so") {
+  const Case c = generate({.seed = seed()});
+  runtime::Cpu cpu({}, kBaseline);
+  CHECK(choice_in_bf16(cpu, c).kernel == std::string("chunked"));
+  CHECK_THAT(choice_in_bf16(cpu, c).obstacle, contains("the products are in f32"));
+  CHECK(same_bits(evaluate(cpu, c, DType::f32, kInBf16).out, evaluate(cpu, c, DType::f32).out));
+}
+
+TEST_CASE("a head of few keys stays in f32") {
+  const KernelChoice choice =
+      choice_in_bf16(executor_named("emulated tiles", 1), generate({.key_dim = 15}));
+  CHECK(choice.kernel == std::string("chunked"));
+  CHECK_THAT(choice.reason, contains("K is too small"));
+}
+
+TEST_CASE("products in bf16 are within their bounds on every kind of input") {
+  for (const std::string& name : matrix_units()) {
+    for (const InputKind kind : kInputKinds) {
+      for (const Decay decay : {Decay::per_head, Decay::per_key}) {
+        const Case c = generate({.rule = decay == Decay::per_key ? Rule::gdn : Rule::qdelta,
+                                 .decay = decay,
+                                 .tokens = 300,
+                                 .query_heads = 1,
+                                 .key_heads = 1,
+                                 .key_dim = 64,
+                                 .value_dim = 40,
+                                 .dtype = DType::bf16,
+                                 .kind = kind,
+                                 .seed = seed()});
+        runtime::Cpu cpu = executor_named(name, 1);
+        const Results want = expected(c);
+        const Results got = evaluate(cpu, c, DType::f32, kInBf16);
+        const double error = std::max(relative_error(got.out, want.out),
+                                      relative_error(got.final_state, want.final_state));
+        CAPTURE(name, name_of(kind), decay);
+        CHECK(choice_in_bf16(cpu, c).kernel == std::string("chunked-bf16"));
+        CHECK(error < 0x1p-8 * (kind == InputKind::reflecting_keys ? 40 : 2));
+        if (kind == InputKind::ordinary) CHECK(error > 1e-4);  // so operands were rounded
+        CHECK(relative_error(evaluate(cpu, c, DType::f32).out, want.out) < 2e-4);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> matrix_units() {
+  std::vector<std::string> names{"emulated tiles"};
+  if (*choice_in_bf16(runtime::cpu(), generate({})).obstacle == '\0') names.emplace_back("amx");
+  return names;
+}
+
+runtime::Cpu executor_named(const std::string& name, int threads) {
+  if (name != "emulated tiles")
+    return runtime::cpu({.threads = threads}, name == "amx" ? "" : name);
+  runtime::KernelTable kernels = kBaseline;
+  kernels.has_matrix_unit = [] { return true; };
+  kernels.forward = forward_emulated;
+  return {{.threads = threads}, kernels};
+}
+
+}  // namespace qdelta::test
