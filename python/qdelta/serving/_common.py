@@ -75,9 +75,16 @@ def with_softplus(gates: dict[str, Any], beta: float, threshold: float) -> dict[
 
 
 def packed_decode_keywords(
-    mixed_qkv: Tensor, pool: Tensor, scale: float, l2norm: bool
+    mixed_qkv: Tensor,
+    gates: tuple[Tensor, Tensor, Tensor, Tensor],
+    pool: Tensor,
+    scale: float,
+    l2norm: bool,
 ) -> dict[str, Any]:
-    """For one token of each sequence, with q, k and v side by side in a row."""
+    """For one token of each sequence, with q, k and v side by side in a row.
+
+    `gates` are A_log, a, b and dt_bias.
+    """
     _, heads, value_dim, key_dim = shape_of("initial_state", pool, "[slots, Hv, V, K]", 4)
     symbols = "[B, 2 · Hk · K + Hv · V]"
     keys = (shape_of("mixed_qkv", mixed_qkv, symbols, 2)[1] - heads * value_dim) // 2
@@ -85,7 +92,9 @@ def packed_decode_keywords(
         raise bad("mixed_qkv", f"{symbols} for a pool of {list(pool.shape)}", list(mixed_qkv.shape))
     q, k, v = torch.split(mixed_qkv[:, None], [keys, keys, heads * value_dim], -1)
     q, k = (torch.unflatten(part, -1, (keys // key_dim, key_dim)) for part in (q, k))
-    return common_keywords(q, k, torch.unflatten(v, -1, (heads, value_dim)), scale, l2norm, None)
+    v = torch.unflatten(v, -1, (heads, value_dim))
+    keywords = common_keywords(q, k, v, scale, l2norm, None)
+    return keywords | raw_gates(keywords, *gates, per_key=False)
 
 
 def zero_states(keywords: dict[str, Any]) -> Tensor:

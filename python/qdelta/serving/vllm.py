@@ -198,8 +198,7 @@ def fused_recurrent_gated_delta_rule_packed_decode(
 ) -> tuple[Tensor, Tensor]:
     """Decodes each row of `mixed_qkv` into `out`, [B, 1, Hv, V]. Returns that and the pool."""
     keywords = _common.packed_decode_keywords(
-        mixed_qkv, initial_state, scale, use_qk_l2norm_in_kernel
+        mixed_qkv, (A_log, a, b, dt_bias), initial_state, scale, use_qk_l2norm_in_kernel
     )
-    keywords |= _common.raw_gates(keywords, A_log, a, b, dt_bias, False)
     advance(initial_state, **keywords, slots=ssm_state_indices, padding_slot=_PADDING_SLOT, out=out)
     return out, initial_state
