@@ -10,6 +10,7 @@ Rule = Literal["auto", "linear", "deltanet", "gdn", "qdelta"]
 HeadMap = Literal["interleaved", "tiled"]
 StateLayout = Literal["kv", "vk"]
 Method = Literal["auto", "recurrent", "chunked", "reference"]
+Precision = Literal["auto", "f32", "f64", "bf16"]
 Variant = Literal["none", "transposed-gram"]
 
 
@@ -57,6 +58,7 @@ class Call(NamedTuple):
 
     out_dtype: Any = None
     batch_invariant: bool = False
+    precision: Precision = "auto"
 
 
 # Names of the fields that hold arrays, by their traits in the table of arguments.
@@ -94,6 +96,7 @@ class Keywords(TypedDict, total=False):
     lower_bound: float | None
     out_dtype: Any
     batch_invariant: bool
+    precision: Precision
 
 
 class PoolKeywords(TypedDict, total=False):

@@ -72,6 +72,8 @@ def forward(
         out_dtype: the output's type; v's by default.
         batch_invariant: give a sequence the same bits whatever else is in the batch, and wherever
             it is cut at a multiple of the chunk.
+        precision: the type of the arithmetic: "f64" if any array is, and else "f32". "bf16" rounds
+            the operands of a prompt's products, on a CPU that has a matrix unit for them.
 
     Returns:
         The output, [B, T, max(Hq, Hv), V], and the final state, in float32 unless v or

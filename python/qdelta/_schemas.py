@@ -1,7 +1,6 @@
 """The arguments of the torch operators.
 
-Exported programs hold these schemas, so a new argument goes last in an operator's own, with a
-default.
+Exported programs hold these schemas, so a new argument goes last, with a default.
 """
 
 from collections.abc import Sequence
@@ -30,14 +29,10 @@ CALL = {
     "variant": "str",
     "threads": "int",
 }
-# Then come its own arguments, among which there may be later fields of a Call.
-FORWARD = {"final_state": "bool", "out_dtype": "ScalarType?=None", "batch_invariant": "bool=False"}
-BACKWARD = {
-    "grad_out": "Tensor?",
-    "grad_state": "Tensor?",
-    "wanted": "bool[]",
-    "batch_invariant": "bool=False",
-}
+# Then come its own arguments, and then these fields, which came later.
+_LATER = {"batch_invariant": "bool=False", "precision": 'str="auto"'}
+FORWARD = {"final_state": "bool", "out_dtype": "ScalarType?=None", **_LATER}
+BACKWARD = {"grad_out": "Tensor?", "grad_state": "Tensor?", "wanted": "bool[]", **_LATER}
 ADVANCE = {
     "slots": "Tensor?",
     "snapshots": "Tensor(b!)?",
@@ -48,7 +43,7 @@ ADVANCE = {
     "commit": "Tensor?=None",
     "padding_slot": "int?=None",
     "source": "Tensor?=None",
-    "batch_invariant": "bool=False",
+    **_LATER,
 }
 
 #: What a backward pass keeps of the forward call.

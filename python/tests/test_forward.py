@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support import RULES, as_numpy, assert_near, each, leaves, make_case, oracle, single
+from torch.utils.flop_counter import FlopCounterMode
 
 import qdelta
 
@@ -78,6 +79,15 @@ def test_the_state_is_float64_only_if_v_or_the_initial_state_is(kind, wide):
     out, state = qdelta.forward(**kind(case))
     assert (out.itemsize, state.itemsize) == (8 if wide == "v" else 4, 4 if wide == "q" else 8)
     assert_near((out, state), oracle(**case))
+
+
+def test_the_precision_of_the_arithmetic():
+    case = single(make_case())
+    want = qdelta.forward(**case, method="reference")
+    assert not torch.equal(qdelta.forward(**case)[0], want[0])
+    assert_near(qdelta.forward(**case, precision="f64"), want, 1e-9)
+    with FlopCounterMode(display=False):  # which sends it through the operator
+        assert_near(qdelta.forward(**case, precision="f64"), want, 1e-9)
 
 
 def test_strides():
