@@ -216,15 +216,24 @@ def _flatten(cache: Cache) -> tuple[list[Tensor], _Layout]:
     return [tensor for _, tensor in keyed], layout
 
 
+def _stands_for(old: Tensor | None, new: Any) -> bool:
+    """Whether `new` is `old`, or the view of it that a hook on its gradient makes."""
+    if old is None or not isinstance(new, Tensor) or new is old:
+        return new is old
+    hooked = isinstance(new.grad_fn, torch.autograd.function.BackwardCFunction)
+    return hooked and new.is_set_to(old)
+
+
 def _unflatten(tensors: Any, layout: list[Any]) -> Cache:
     max_crop, *names = layout
     named = dict(zip(names, tensors, strict=True))
     # Wrappers such as FSDP take a module's arguments apart and put them together again. The layer
     # has to get the caller's own Cache from them, or its update would be lost.
     source: Cache | None = getattr(layout, "source", None)
-    unchanged = source and all(getattr(source, n) is named.get(n) for n in ("state", "history"))
-    if source and unchanged and not _is_recorded():
-        return source
+    if source is not None and not _is_recorded():
+        pairs = [(getattr(source, name), named.get(name)) for name in ("state", "history")]
+        if all(_stands_for(old, new) for old, new in pairs):
+            return source
     cache = Cache(**named, max_crop=max_crop)
     cache._made_in_graph = False  # This is how a tracer makes a graph's inputs.
     return cache

@@ -138,6 +138,16 @@ def test_as_a_pytree_and_in_a_file(layer):
         assert_near(layer(h, other), want, 0)
 
 
+def test_a_wrapper_that_hooks_gradients_passes_on_the_callers_cache(layer):
+    class Hook(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, tensor: tensor)
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    h, cache = hidden(1, 6), Cache()
+    parts = [layer(*tree_map(Hook.apply, (part, cache))) for part in h.split(2, 1)]
+    assert_near(torch.cat(parts, 1), layer(h), 1e-12)
+
+
 @torch.no_grad()
 def test_reorder(layer):
     h, after, order, cache = (
