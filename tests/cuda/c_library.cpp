@@ -24,7 +24,7 @@ TEST_CASE("the C library runs both passes on a stream", "[backward]") {
   const qdelta_gradients gradients = describe(device.given, device.wanted);
   REQUIRE(qdelta_backward(made, &inputs, &states, &gradients, nullptr) == QDELTA_OK);
   call.trial.check_close(call.results(), expected(call.c));
-  device.loss.check(device.gradients(), 5);
+  device.loss.check(device.gradients());
   cudaStreamDestroy(stream);
 }
 

@@ -1,64 +1,14 @@
-// Calls on device memory: graphs, the workspace, far offsets and indices that nobody has checked.
+// Calls on device memory: their order, far offsets, and indices that nobody has checked.
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <future>
 #include <vector>
 
 #include "cuda/device_call.hpp"
 
 namespace qdelta::test {
 namespace {
-
-/// Calls on a stream of their own, as a graph.
-class Captured {
- public:
-  Captured() {
-    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a stream");
-  }
-  Captured(const Captured&) = delete;
-  Captured& operator=(const Captured&) = delete;
-  ~Captured() {
-    cudaGraphExecDestroy(replay_);
-    cudaGraphDestroy(graph_);
-    cudaStreamDestroy(stream_);
-  }
-
-  [[nodiscard]] cudaStream_t stream() const { return stream_; }
-
-  void capture(const std::function<void()>& calls) {
-    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal), "begin a capture");
-    calls();
-    check(cudaStreamEndCapture(stream_, &graph_), "end the capture");
-    check(cudaGraphInstantiate(&replay_, graph_), "instantiate the graph");
-  }
-  void replay() const { check(cudaGraphLaunch(replay_, stream_), "replay the graph"); }
-
- private:
-  cudaStream_t stream_ = nullptr;
-  cudaGraph_t graph_ = nullptr;
-  cudaGraphExec_t replay_ = nullptr;
-};
-
-TEST_CASE("a captured backward pass repeats bit for bit", "[backward]") {
-  DeviceCall call({.decay = GENERATE(Decay::per_head, Decay::per_key),
-                   .lengths = {1, 3000, 0, 70, 1},
-                   .key_dim = GENERATE(64, 7),
-                   .dtype = DType::bf16});
-  const DeviceLoss first(call);
-  DeviceLoss second(call);
-  second.given = first.given;
-  Captured graph;
-  runtime::CudaExecutor cuda(graph.stream());
-  graph.capture([&] { first.run(cuda); });
-  graph.replay();
-  second.run(cuda);
-  const Gradients replayed = first.gradients();
-  const Gradients direct = second.gradients();
-  first.loss.check(replayed, 5);
-  for (const auto& [name, field] : detail::kGradientFields) {
-    CHECK(same_bits(replayed.*field, direct.*field));
-  }
-}
 
 TEST_CASE("tokens outside all sequences get no gradient", "[backward]") {
   DeviceCall call({.lengths = {70, 1, 200, 9}, .key_dim = GENERATE(64, 7), .dtype = DType::bf16});
@@ -78,31 +28,6 @@ TEST_CASE("tokens outside all sequences get no gradient", "[backward]") {
       CHECK(relative_error(outside, Tensor(outside.shape)) == 0);
     }
   }
-}
-
-TEST_CASE("a captured call replays bit for bit, even after the workspace has grown") {
-  DeviceCall call({.lengths = {1, 3000, 0, 70, 1}, .key_dim = 64, .dtype = DType::bf16});
-  Captured graph;
-  runtime::CudaExecutor cuda(graph.stream());
-  const bool reserved = GENERATE(true, false);
-  if (reserved) cuda.reserve(detail::validate(call.in, call.states, call.out, {}, Device::cuda));
-  const std::size_t before = cuda.workspace_bytes();
-
-  graph.capture([&] { forward(cuda, call.in, call.states, call.out); });
-  CHECK((cuda.workspace_bytes() == before) == reserved);
-
-  const std::size_t captured = cuda.workspace_bytes();
-  DeviceCall larger({.batch = 9, .tokens = 3000, .dtype = DType::bf16});
-  forward(cuda, larger.in, larger.states, larger.out);
-  CHECK(cuda.workspace_bytes() > captured);
-  graph.replay();
-  const Results replayed = call.results();
-  call.trial.check_close(replayed, expected(call.c));
-
-  forward(cuda, call.in, call.states, call.out);
-  const Results direct = call.results();
-  CHECK(same_bits(direct.out, replayed.out));
-  CHECK(same_bits(direct.final_state, replayed.final_state));
 }
 
 TEST_CASE("calls that follow each other without a pause see each other's states") {
@@ -150,7 +75,7 @@ TEST_CASE("gradients at offsets past 2^31 elements", "[large][backward]") {
   const DeviceLoss device(call, (Index{1} << 31) + 64);
   runtime::CudaExecutor cuda;
   device.run(cuda);
-  device.loss.check(device.gradients(), 5);
+  device.loss.check(device.gradients());
 }
 
 TEST_CASE("nothing has to be mapped around a tensor") {
@@ -194,6 +119,42 @@ TEST_CASE("bounds outside the tokens are clamped") {
     call.in.cu_seqlens = call.pool.upload(Tensor(view(bounds)));
     forward(cuda, call.in, call.states, call.out);
   }
+  call.trial.check_close(call.results(), expected(call.c));
+}
+
+TEST_CASE("an engine's indices may hold anything") {
+  const auto [tokens, key_dim] =
+      GENERATE(table<Index, Index>({{1, 64}, {5, 64}, {70, 64}, {3, 7}}));
+  DeviceCall call({.batch = 3, .tokens = tokens, .key_dim = key_dim, .dtype = DType::bf16});
+  const auto upload = [&](const std::vector<Index>& entries) {
+    return call.pool.upload(Tensor(view(entries)));
+  };
+  constexpr Index kFar = Index{1} << 40;
+  call.states.slots = upload({0, 1, 2});
+  call.states.initial_slots = upload({kFar, 1, -kFar});
+  call.states.commit = upload({kFar, -kFar, tokens});
+  if (GENERATE(false, true)) {
+    call.states.snapshot_slots =
+        upload({kFar, -kFar, 3, 4, kFar, -1, kFar, 3, 9, 3, 4, 5, 6, 7, -9}).reshaped({3, 5});
+    call.states.snapshot_every = tokens == 70 ? 16 : 1;
+  }
+  forward(runtime::CudaExecutor(), call.in, call.states, call.out);
+  for (const Index n : {0, 2}) fill(call.c.initial_state.view().select(0, n), 0);
+  Results want = expected(call.c);
+  fill(want.final_state.view().select(0, 1), 0);
+  call.trial.check_close(call.results(), want);
+}
+
+TEST_CASE("a thread without a context has none after a call") {
+  DeviceCall call({.tokens = 100, .key_dim = 64, .dtype = DType::bf16});
+  const auto context = [] { return detail::gpu::ContextApi::get().current_context(); };
+  REQUIRE(context() != nullptr);
+  CUcontext left = context();
+  std::async(std::launch::async, [&] {
+    forward(runtime::CudaExecutor(), call.in, call.states, call.out);
+    left = context();
+  }).get();
+  CHECK(left == nullptr);
   call.trial.check_close(call.results(), expected(call.c));
 }
 

@@ -20,6 +20,9 @@ namespace {
   PIN_CALL(void, cuda.reserve(in, states, out, Options{}));
   PIN_CALL(void, cuda.reserve(in, states, given, wanted));
   PIN_CALL(void, cuda.reserve(in, states, given, wanted, Options{}));
+  PIN_CALL(void, cuda.set_workspace(Workspace{}));
+  PIN_CALL(KernelChoice, explain(cuda, in, states, out));
+  PIN_CALL(KernelChoice, explain_backward(cuda, in, states, given, wanted));
   PIN_CALL(void, forward(cuda, in, states, out));
   PIN_CALL(void, backward(cuda, in, states, given, wanted));
   PIN_CALL(View, view(bf16s, {1, 2}).on(Device::cuda));

@@ -4,6 +4,8 @@
 
 #include "cuda/gpu.hpp"
 #include "cuda/recipes.hpp"
+#include "properties/loss.hpp"
+#include "reference/compiled.hpp"
 
 namespace qdelta::test {
 namespace {
@@ -76,20 +78,64 @@ TEST_CASE("a long sequence is cut into segments, whose maps compose", "[races]")
   trial.check_close({out, Tensor(state.view())}, expected(c));
 }
 
-TEST_CASE("snapshots fall within segments and on their ends") {
-  const Trial trial = tensor_core_trial(segmented_recipe());
-  const Case c = with_slow_forgetting(trial.recipe);
-  const Index every = GENERATE(64, 192);
-  const Dims shape = state_shape(c.shape()).with(1, trial.recipe.tokens / every);
-  Tensor got = poisoned(shape, DType::f32);
-  Tensor want(shape, DType::f64);
-  Tensor out(c.shape().output());
-  for (Tensor* snapshots : {&got, &want}) {  // f64 takes the token loop
-    trial.backend.forward(
-        c.inputs(), {.initial = c.initial_state, .snapshots = *snapshots, .snapshot_every = every},
-        out, {});
+TEST_CASE("snapshots fall within segments, on their ends, and between chunks", "[races]") {
+  Recipe recipe = segmented_recipe();
+  SECTION("in a batch") { recipe.batch = 2; }
+  SECTION("packed, with per-key decay") {
+    recipe.lengths = {1100, 0, 30, 2047};
+    recipe.decay = Decay::per_key;
   }
-  trial.check_close(got, want);
+  const Trial trial = tensor_core_trial(recipe);
+  const Case c = with_slow_forgetting(trial.recipe);
+  const Index every = GENERATE(64, 192, 16, 100, 528);
+  const Dims shape = state_shape(c.shape()).with(1, c.shape().tokens / every);
+  Tensor got(shape, DType::f32);
+  Tensor want(shape, DType::f64);
+  Tensor out = poisoned(c.shape().output(), DType::bf16);
+  const States states{.initial = c.initial_state, .snapshots = got, .snapshot_every = every};
+  CHECK_THAT(explain(gpu(), c.inputs(), states, out).kernel, contains("chunked-"));
+  forward(gpu(), c.inputs(), states, out);
+  Tensor want_out(out.shape(), DType::f64);
+  forward(runtime::Reference{}, c.inputs(),
+          {.initial = c.initial_state, .snapshots = want, .snapshot_every = every}, want_out);
+  trial.check_close({out, got}, {want_out, want});
+}
+
+TEST_CASE("time may be the innermost axis of the vectors and the output", "[races]") {
+  const Trial trial =
+      tensor_core_trial({.batch = 2, .tokens = 133, .key_dim = 72, .value_dim = 136});
+  const Case c = generate(trial.recipe);
+  const auto turned = [](const View& tensor) { return Tensor(tensor.transposed(1, 3)); };
+  const Tensor q = turned(c.q), k = turned(c.k), v = turned(c.v);
+  Tensor out = turned(poisoned(c.shape().output(), DType::bf16));
+  Inputs in = c.inputs();
+  in.q = q.view().transposed(1, 3), in.k = k.view().transposed(1, 3),
+  in.v = v.view().transposed(1, 3);
+  forward(gpu(), in, c.states(), out.view().transposed(1, 3));
+  CHECK(same_bits(turned(out), Tensor(trial.run(c).out, DType::bf16)));
+}
+
+TEST_CASE("with batch_invariant, a long sequence has the same bits alone and in a batch",
+          "[backward]") {
+  Recipe recipe = segmented_recipe();
+  recipe.lengths = {4159, 3000, 7, 2500};
+  Trial trial = tensor_core_trial(recipe);
+  trial.options.batch_invariant = true;
+  const Loss all{trial, with_slow_forgetting(trial.recipe)};
+  const Results results = trial.run(all.c);
+  const Gradients gradients = all.gradients(DType::f32);
+  trial.check_close(results, expected(all.c));
+  for (const detail::Sequence& sequence : sequences_of(all.c)) {
+    const Index n = sequence.slot;
+    const Loss alone{trial, sequence_alone(all.c, n), Tensor(tokens_of(all.d_out, sequence)),
+                     Tensor(all.d_final.view().slice(0, n, n + 1))};
+    CHECK(same_bits(trial.run(alone.c).out, tokens_of(results.out, sequence)));
+    const Gradients own = alone.gradients(DType::f32);
+    for (const auto field :
+         {&Gradients::q, &Gradients::k, &Gradients::v, &Gradients::log_decay, &Gradients::beta}) {
+      CHECK(same_bits(own.*field, tokens_of(gradients.*field, sequence)));
+    }
+  }
 }
 
 TEST_CASE("a NaN in a late segment leaves earlier outputs correct") {

@@ -9,6 +9,7 @@
 #include "qdelta/core/explain.hpp"
 #include "qdelta/core/overlap.hpp"
 #include "qdelta/cuda/backward/epilogue_producers.cuh"
+#include "qdelta/cuda/chunk/fma_scan.cuh"
 #include "qdelta/cuda/chunk/state_scan.cuh"
 #include "qdelta/cuda/common/repack.cuh"
 #include "qdelta/cuda/recurrent/decode_call.cuh"
@@ -26,7 +27,7 @@ inline const char* first_unmet(std::initializer_list<Requirement> requirements) 
   return unmet != requirements.end() ? unmet->otherwise : nullptr;
 }
 
-/// Only the general kernels read f64.
+/// The tensor cores and the fast token loops know 16 and 32 bits alone.
 template <class AnyProblem>
 bool has_f64_tensor(const AnyProblem& problem) {
   bool wide = false;
@@ -44,21 +45,36 @@ inline bool have_16_bits(const Problem& p, std::initializer_list<View> others) {
          });
 }
 
-/// Tensor cores round their operands to 16 bits, so they take only a call whose vectors and results
-/// are rounded that far anyway.
-inline const char* tensor_core_obstacle(const Gpu& gpu, const Problem& p) {
+/// What both chunked kernels need, where `stages()` of a pipeline fit.
+template <class Stages>
+const char* chunk_obstacle(const Problem& p, Stages stages) {
   const Shape& s = p.shape;
   return first_unmet({
-      without_f64(p),
-      {have_16_bits(p, {p.q, p.k, p.x, p.out}),
-       "q, k, v, x and the output are not all bf16 or all fp16"},
       {s.key_dim <= kMaxKeys, "K is above 256"},
-      {s.key_dim % 8 == 0 && s.value_dim % 8 == 0, "K or V is not a multiple of 8"},
       {s.batch * s.tokens < std::numeric_limits<int>::max(), "the call has 2^31 tokens or more"},
-      {scan_pipeline(gpu, p, 1).stages > 0, "a chunk does not fit this GPU's shared memory"},
+      {s.key_dim > kMaxKeys || stages() > 0, "a chunk does not fit this GPU's shared memory"},
       {!p.snapshots || p.snapshot_every >= kShortestChunked,
        "snapshots are fewer than 16 tokens apart"},
   });
+}
+
+inline const char* fma_obstacle(const Gpu& gpu, const Problem& p) {
+  const auto pipeline =
+      p.options.precision == Precision::f64 ? fma_pipeline<double> : fma_pipeline<float>;
+  return chunk_obstacle(p, [&] { return pipeline(gpu, p.shape).stages; });
+}
+
+/// Tensor cores round their operands to 16 bits, so they take only a call whose vectors and results
+/// are rounded that far anyway.
+inline const char* tensor_core_obstacle(const Gpu& gpu, const Problem& p) {
+  const char* obstacle = first_unmet({
+      without_f64(p),
+      {have_16_bits(p, {p.q, p.k, p.x, p.out}),
+       "q, k, v, x and the output are not all bf16 or all fp16"},
+      {p.shape.key_dim % 8 == 0 && p.shape.value_dim % 8 == 0, "K or V is not a multiple of 8"},
+  });
+  return obstacle != nullptr ? obstacle
+                             : chunk_obstacle(p, [&] { return scan_pipeline(gpu, p, 1).stages; });
 }
 
 inline const char* step_obstacle(const Problem& p) {
@@ -89,6 +105,8 @@ inline const char* decode_obstacle(const Problem& p) {
       {all({p.initial, p.final},
            [&](const View& v) { return !v || v.dtype == DType::f32 || v.dtype == p.v.dtype; }),
        "a state is neither f32 nor of the type of v"},
+      {!p.initial || !p.final || p.initial.dtype == p.final.dtype,
+       "the initial and the final state have different types"},
       {s.key_dim <= kMaxDecodeKeys, "K is above 128"},
       {s.value_dim % kWarpColumns == 0, "V is not a multiple of 16"},
       {s.query_heads == s.key_heads, "q and k have different numbers of heads"},
@@ -118,8 +136,6 @@ inline const char* decode_mma_obstacle(const Problem& p) {
   return first_unmet({
       {p.decay != Decay::per_key, "the decay is per key"},
       {p.shape.key_dim % 8 == 0, "K is not a multiple of 8"},
-      {!p.initial || !p.final || p.initial.dtype == p.final.dtype,
-       "the initial and the final state have different types"},
       {aligned(p.q) && aligned(p.k) && aligned(p.initial) && aligned(p.final),
        "q, k or a state is not aligned to 16 bytes"},
       {!p.options.batch_invariant, "batch_invariant is set"},
@@ -145,9 +161,11 @@ inline TokenLoopChoice choose_token_loop(const Problem& p, bool several_tokens) 
 
 inline const char* or_empty(const char* text) { return text != nullptr ? text : ""; }
 
+enum class ChunkKernel : std::uint8_t { none, fma, tensor_cores };
+
 /// A chunked forward pass ends with a token loop too, for the sequences that it leaves.
 struct ForwardChoice : KernelChoice {
-  bool chunked;
+  ChunkKernel chunks;
   Index shortest_chunked;
   TokenLoop loop;
 };
@@ -161,8 +179,8 @@ inline ForwardChoice choose_kernel(const Queue& queue, const Problem& p) {
   const bool wanted = method != Method::recurrent && s.sequences > 0 &&
                       (method == Method::chunked ? s.tokens : longest) >= shortest;
   const char* obstacle = wanted ? tensor_core_obstacle(queue.gpu, p) : nullptr;
+  const bool mixed = p.commit || (p.cu_seqlens && method != Method::chunked);
   if (wanted && obstacle == nullptr) {
-    const bool mixed = p.commit || (p.cu_seqlens && method != Method::chunked);
     const bool copies =
         std::ranges::any_of(std::initializer_list<View>{p.q, p.k, p.v, p.x, p.out},
                             [&](const View& tensor) { return needs_repack(p, tensor); });
@@ -172,9 +190,19 @@ inline ForwardChoice choose_kernel(const Queue& queue, const Problem& p) {
              .reason = copies ? "16-bit vectors suit the tensor cores, once those whose rows are "
                                 "not contiguous and aligned to 16 bytes are copied"
                               : "16-bit vectors suit the tensor cores"},
-            true,
+            ChunkKernel::tensor_cores,
             shortest,
             choose_token_loop(with_aligned_rows(p, count), false).loop};
+  }
+  const char* of_fma = wanted ? fma_obstacle(queue.gpu, p) : nullptr;
+  if (wanted && of_fma == nullptr) {
+    return {{.kernel = "chunked-fma",
+             .method = mixed ? Method::automatic : Method::chunked,
+             .reason = "without tensor cores, chunks are computed in f32 or f64",
+             .obstacle = obstacle},
+            ChunkKernel::fma,
+            shortest,
+            choose_token_loop(p, false).loop};
   }
   const auto [loop, loop_obstacle] = choose_token_loop(p, s.batch * s.tokens > s.sequences);
   constexpr const char* kNames[] = {"general", "step", "decode", "decode-mma"};
@@ -183,8 +211,8 @@ inline ForwardChoice choose_kernel(const Queue& queue, const Problem& p) {
   return {{.kernel = kNames[static_cast<int>(loop)],
            .method = Method::recurrent,
            .reason = wanted ? "the chunked kernels do not take this call" : reason,
-           .obstacle = wanted ? obstacle : or_empty(loop_obstacle)},
-          false,
+           .obstacle = wanted ? of_fma : or_empty(loop_obstacle)},
+          ChunkKernel::none,
           shortest,
           loop};
 }

@@ -36,8 +36,13 @@ inline void schedule(const Queue& queue, const Problem& given, const ForwardChoi
   double* const scratch = arena.take<double>(
       choice.loop == TokenLoop::general ? general_blocks(queue.gpu, given) * given.shape.key_dim
                                         : 0);
-  if (!choice.chunked) {
-    if (!arena.counts()) token_loop(queue, given, choice.loop, {}, scratch);
+  if (choice.chunks != ChunkKernel::tensor_cores) {
+    const auto fma_chunks = given.options.precision == Precision::f64 ? schedule_fma_chunks<double>
+                                                                      : schedule_fma_chunks<float>;
+    const Routing routing = choice.chunks == ChunkKernel::fma
+                                ? fma_chunks(queue, given, choice.shortest_chunked, arena)
+                                : Routing{};
+    if (!arena.counts()) token_loop(queue, given, choice.loop, routing, scratch);
     return;
   }
   const Problem p = with_aligned_rows(given, arena);

@@ -93,6 +93,10 @@ QDELTA_DEVICE void cp_async(void* to, const void* from, bool valid = true) {
                "r"(valid ? 16 : 0)
                : "memory");
 }
+QDELTA_DEVICE void prefetch_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 QDELTA_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // TMA, the tensor memory accelerator of sm_90. A load reports its bytes to an mbarrier.

@@ -8,8 +8,11 @@
 
 namespace qdelta::detail::gpu {
 
-/// Tokens per chunk.
+/// Tokens per chunk on tensor cores.
 inline constexpr int kChunk = 64;
+/// The same for the kernels in f32 and f64, and the columns of S in a block of their scan.
+inline constexpr int kFmaChunk = 16;
+inline constexpr int kFmaColumns = 32;
 /// The columns of a panel in shared memory, and the columns of S that a warpgroup holds.
 inline constexpr int kPanel = 64;
 /// The columns of S that one warp holds.
@@ -27,8 +30,17 @@ inline constexpr int kDecodeWarpsVk = 1;
 /// Groups of four columns of S in one of those warps.
 inline constexpr int kDecodeSideKv = 4;
 inline constexpr int kDecodeSideVk = 2;
-/// Warps per block of the decode kernel that takes several tokens at once.
-inline constexpr int kDecodeMmaWarps = 4;
+inline constexpr int kDecodeSideVk16Bits = 4;
+/// A warp of that kernel may prefetch for the sequence that is this many further on.
+inline constexpr int kDecodeAhead = 8;
+/// Warps per block of the decode kernel that takes several tokens at once, and the most groups of
+/// 16 columns that one of them takes in turn. The rows of a K-first state have to be read together.
+inline constexpr int kDecodeMmaWarpsKv = 4;
+inline constexpr int kDecodeMmaWarpsVk = 1;
+inline constexpr int kDecodeMmaGroupsKv = 1;
+inline constexpr int kDecodeMmaGroupsVk = 4;
+/// The warps of that kernel that have to fit an SM, which limits their registers.
+inline constexpr int kDecodeMmaSmWarps = 12;
 /// Warps per block of the token loop.
 inline constexpr int kStepWarps = 2;
 /// T = (I + A)⁻¹ is kept to twice the precision in a chunk where the squares off its diagonal sum

@@ -32,4 +32,21 @@ QDELTA_DEVICE Real warp_sum(Real value) {
   return value;
 }
 
+/// Sums each of `kCount` values over a group of as many lanes. Lane i of the group gets sum i, for
+/// `kCount` − 1 shuffles in all.
+template <int kCount, class Real>
+QDELTA_DEVICE Real warp_reduce_scatter(Real (&values)[kCount]) {
+#pragma unroll
+  for (int half = kCount / 2; half > 0; half /= 2) {
+    const bool upper = (lane_id() & half) != 0;
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      if (i >= half) continue;
+      const Real sent = upper ? values[i] : values[i + half];
+      values[i] = (upper ? values[i + half] : values[i]) + __shfl_xor_sync(kAllLanes, sent, half);
+    }
+  }
+  return values[0];
+}
+
 }  // namespace qdelta::detail::gpu

@@ -26,8 +26,7 @@ inline Plan make_plan(const Queue& queue, const Problem& p, Arena& arena, Index 
   plan.scans = scans;
   plan.key_panels = static_cast<int>(ceil_div(s.key_dim, kPanel));
   plan.value_panels = static_cast<int>(ceil_div(s.value_dim, kPanel));
-  plan.routing = {shortest,
-                  arena.take<std::uint8_t>(s.sequences * s.value_heads * column_groups(s))};
+  plan.routing = take_routing(arena, s, shortest);
 
   // The lengths of packed sequences are on the device. Plan for the worst: one has all the tokens.
   const Index period = snapshots_between_chunks(p) ? p.snapshot_every : kChunk;

@@ -81,7 +81,8 @@ struct Exchange {
 template <class T>
 struct DecayedGram {
   const Problem& p;
-  Sequence chunk;
+  int tokens;
+  Index first_gate;  ///< the offset of g for this lane's first element
   int head;
   int subchunk;
   Vectors<T> in, out;
@@ -105,14 +106,13 @@ struct DecayedGram {
 
  private:
   [[nodiscard]] QDELTA_DEVICE bool exists(int e, int key) const {
-    return 16 * subchunk + Block::row(e) < static_cast<int>(chunk.length()) &&
+    return 16 * subchunk + Block::row(e) < tokens &&
            key + (e & 4) * 2 < static_cast<int>(p.shape.key_dim);
   }
 
   QDELTA_DEVICE void fetch_gates(Bits (&gates)[8], int key) const {
     const View& g = p.log_decay.values;
-    const Index first = g.offset(chunk.row, chunk.begin + 16 * subchunk + Block::row(0), head,
-                                 key + Block::column(0));
+    const Index first = first_gate + key * g.strides[3];
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
       const Index step = g.offset(0, (e & 2) * 4, 0, (e & 1) + (e & 4) * 2);
@@ -183,7 +183,10 @@ __global__ void __launch_bounds__(kWarpgroup, 3)
 
   const int subchunk = warp_uniform(threadIdx.x / kWarp);
   auto* exchanges = reinterpret_cast<Exchange<T>*>(tile(3).base);
-  DecayedGram<T>{p, chunk, head, subchunk, in, out, exchanges, plan.wy(blockIdx.x).gamma}
+  const Index first_gate = p.log_decay.values.offset(
+      chunk.row, chunk.begin + 16 * subchunk + Block::row(0), head, Block::column(0));
+  DecayedGram<T>{p,         static_cast<int>(chunk.length()), first_gate, head, subchunk, in, out,
+                 exchanges, plan.wy(blockIdx.x).gamma}
       .run(panels)
       .store(plan.grams[blockIdx.x], subchunk);
   __syncthreads();

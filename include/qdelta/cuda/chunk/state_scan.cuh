@@ -28,23 +28,31 @@ class ScanConsumer {
     ping_pong().start();
     ScanStage<T, kPanels> stage{config_};
     int chunk_head = job_.first_chunk_head(p_, plan_);
-    const bool snapshots = kForward && p_.snapshots && plan_.keeps_states && !config_.maps;
-    for (Index at = job_.segment.begin - job_.whole.begin, end = at + job_.segment.length();
-         at < end;) {
-      const Index snapshot = snapshots ? at / p_.snapshot_every : 0;
-      const Index due = snapshots ? (snapshot + 1) * p_.snapshot_every : end + 1;
-      for (int left = plan_.chunks.count_in(min_of(due, end) - at); left > 0; --left) {
-        step(stage, chunk_head);
-        chunk_head += job_.chunk_head_step(p_);
+    const auto scan_chunks = [&](int count) {
+      for (; count > 0; --count, chunk_head += job_.chunk_head_step(p_)) step(stage, chunk_head);
+    };
+    if constexpr (kForward) {
+      // Tokens are counted from the start of the sequence.
+      const auto every = static_cast<unsigned>(
+          p_.snapshots && plan_.keeps_states ? min_of(p_.snapshot_every, kNever) : kNever);
+      const auto end = static_cast<unsigned>(job_.segment.end - job_.whole.begin);
+      for (auto at = static_cast<unsigned>(job_.segment.begin - job_.whole.begin); at < end;) {
+        const unsigned snapshot = every == kNever ? 0 : at / every;
+        const unsigned due = (snapshot + 1) * every;
+        scan_chunks(plan_.chunks.count_in(min(due, end) - at));
+        if (due <= end) store_snapshot(snapshot);
+        at = due;
       }
-      if (due <= end) store_snapshot(snapshot);
-      at = due;
+    } else {
+      scan_chunks(job_.chunks);
     }
     ping_pong().drain();
     store_state();
   }
 
  private:
+  static constexpr unsigned kNever = 1U << 31;  ///< more tokens than a call may have
+
   [[nodiscard]] QDELTA_DEVICE PingPong ping_pong() const {
     return {job_.warpgroups > 1, warp_ / 4};
   }
@@ -62,27 +70,11 @@ class ScanConsumer {
 
   [[nodiscard]] QDELTA_DEVICE Index sequence() const { return job_.entry.sequence; }
 
-  /// The token loop may have to start again from the initial state, so that state has to stay.
-  [[nodiscard]] QDELTA_DEVICE bool overwrites_initial(Index entry) const {
-    return p_.snapshot_slots && p_.initial.data == p_.final.data && entry >= 0 &&
-           entry == p_.initial_slot(sequence());
-  }
-
   QDELTA_DEVICE void store_snapshot(Index number) {
-    const Index entry = p_.snapshot_entry(sequence(), number);
-    if (entry < 0 || overwrites_initial(entry)) return;
+    const Index entry = chunked_snapshot_entry(p_, sequence(), number);
+    if (entry < 0) return;
     state_.store({p_.snapshots, 3, p_.snapshots.offset(sequence(), entry, job_.head, 0, column_),
                   p_.shape.value_dim - column_});
-  }
-
-  /// Whether `store_snapshot` has left one to the token loop, in any segment.
-  [[nodiscard]] QDELTA_DEVICE bool skipped_a_snapshot() const {
-    if (!p_.snapshot_slots) return false;
-    bool skipped = false;
-    for (Index m = lane_id(); (m + 1) * p_.snapshot_every <= job_.whole.length(); m += kWarp) {
-      skipped = skipped || overwrites_initial(p_.snapshot_entry(sequence(), m));
-    }
-    return __any_sync(kAllLanes, skipped) != 0;
   }
 
   template <class Void>
@@ -98,7 +90,9 @@ class ScanConsumer {
   QDELTA_DEVICE void load_state() {
     const int index = job_.entry.index;
     const bool segmented = job_.segment.length() < job_.whole.length();
-    const Index slot = p_.initial ? p_.initial_slot(sequence()) : -1;
+    // A backward pass has no initial slots, and no registers to spare for them.
+    const Index slot =
+        !p_.initial ? -1 : (kForward ? p_.initial_slot(sequence()) : job_.whole.slot);
     if (config_.maps || (!segmented && slot < 0)) return;
     // Not from `initial` if segmented: the last segment may be updating that in place.
     state_.load(segmented ? in_map(index > 0 ? index - 1 : 0, index > 0 ? 0 : plan_.entry_column(),
@@ -119,8 +113,8 @@ class ScanConsumer {
     const Index state = sequence() * p_.shape.value_heads + job_.head;
     std::uint8_t& needs_token_loop =
         plan_.routing.needs_token_loop[state * column_groups(p_.shape) + column_ / kWarpColumns];
-    const bool needed =
-        !state_.finite() || skipped_a_snapshot() || (plan_.member > 0 && needs_token_loop != 0);
+    const bool needed = !state_.finite() || leaves_a_snapshot(p_, sequence()) ||
+                        (plan_.member > 0 && needs_token_loop != 0);
     __syncwarp();
     if (lane_id() == 0) needs_token_loop = needed;
     return needed;

@@ -35,6 +35,8 @@ struct ChunkIndices {
   /// How many parts that many tokens make.
   [[nodiscard]] QDELTA_INLINE int count_in(Index length) const {
     const auto all = static_cast<unsigned>(length);
+    if (period == kChunk && tokens == kChunk)
+      return static_cast<int>((all + kChunk - 1) / kChunk);  // without a division
     return static_cast<int>(all / period * per_period + (all % period + tokens - 1) / tokens);
   }
 
@@ -70,6 +72,10 @@ inline ChunkIndices take_segment_indices(Arena& arena, const Problem& p, const C
   ChunkIndices segments = take_chunk_indices(arena, p, tokens, tokens, shortest);
   segments.chunks_per_row = chunks.per_row;
   return segments;
+}
+
+inline Routing take_routing(Arena& arena, const Shape& s, Index shortest) {
+  return {shortest, arena.take<std::uint8_t>(s.sequences * s.value_heads * column_groups(s))};
 }
 
 /// The chunk and the head that an entry of a [chunks, heads] array is for. A negative slot means

@@ -11,7 +11,7 @@ QDELTA_DEVICE float log_decay_from(GateForm form, float stored, float a_log, flo
                                    float lower_bound) {
   if (form == GateForm::linear_decay) return logf(stored);
   const float a = stored + dt_bias;
-  if (form == GateForm::bounded_decay) return lower_bound / (1 + expf(-expf(a_log) * a));
+  if (form == GateForm::bounded_decay) return __fdividef(lower_bound, 1 + expf(-expf(a_log) * a));
   return -expf(a_log) * ((a > 0 ? a : 0) + log1pf(expf(-fabsf(a))));
 }
 

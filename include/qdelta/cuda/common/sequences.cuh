@@ -52,6 +52,24 @@ struct Routing {
   }
 };
 
+/// `Problem::snapshot_entry` for the chunked kernels. The token loop may have to start again from
+/// the initial state, so a snapshot that replaces that state is left to it.
+QDELTA_DEVICE Index chunked_snapshot_entry(const Problem& p, Index n, Index m) {
+  const Index entry = p.snapshot_entry(n, m);
+  const bool in_place = p.snapshot_slots && p.initial.data == p.final.data;
+  return in_place && entry == p.initial_slot(n) ? -1 : entry;
+}
+
+/// By one warp: whether sequence n has such a snapshot.
+QDELTA_DEVICE bool leaves_a_snapshot(const Problem& p, Index n) {
+  if (!p.snapshot_slots) return false;
+  bool left = false;
+  for (Index m = lane_id(); (m + 1) * p.snapshot_every <= p.sequence(n).length(); m += kWarp) {
+    left = left || chunked_snapshot_entry(p, n, m) != p.snapshot_entry(n, m);
+  }
+  return __any_sync(kAllLanes, left) != 0;
+}
+
 /// Into how many groups of `kWarpColumns` the columns of a state fall.
 QDELTA_INLINE Index column_groups(const Shape& shape) {
   return ceil_div(shape.value_dim, kWarpColumns);

@@ -8,13 +8,18 @@
 namespace qdelta::detail::gpu {
 
 /// A lane has four columns, and four keys out of every `kSpan`. `kSide` lanes lie side by side.
-template <class T, bool kKeysContiguous, bool kPerKey>
+template <class T, class Stored, bool kKeysContiguous, bool kPerKey>
 class Decoder {
  public:
-  static constexpr int kSide = kKeysContiguous ? kDecodeSideVk : kDecodeSideKv;
+  static constexpr int kSide = !kKeysContiguous
+                                   ? kDecodeSideKv
+                                   : (sizeof(Stored) == 2 ? kDecodeSideVk16Bits : kDecodeSideVk);
   static constexpr int kColumns = 4 * kSide;
   static constexpr int kWarps = kKeysContiguous ? kDecodeWarpsVk : kDecodeWarpsKv;
-  static constexpr int kBlocksPerSm = (kKeysContiguous ? 24 : 16) / kWarps;
+  /// Warps of 16 columns are held to 128 registers. 0 leaves the choice to the compiler.
+  static constexpr int kBlocksPerSm = kColumns == kWarpColumns ? 16 / kWarps : 0;
+
+  QDELTA_DEVICE static int columns(const DecodeCall&) { return kColumns; }
 
   QDELTA_DEVICE Decoder(const DecodeCall& call, int head, int first_column)
       : c_(call),
@@ -24,19 +29,32 @@ class Decoder {
         column_(first_column + 4 * (kKeysContiguous ? lane_id() / kGroups : lane_id() % kSide)) {}
 
   QDELTA_DEVICE void run(const DecodeSequence& sequence) {
-    if (sequence.initial >= 0) load_state(sequence.initial);
+    // The first token's inputs and the state are in flight together. Widening a 16-bit state waits
+    // for its loads, so those come last.
+    constexpr bool kStateFirst = sizeof(Stored) == sizeof(float);
+    const Index ahead =
+        kPrefetches ? c_.indices.initial_entry(static_cast<int>(blockIdx.z) + kDecodeAhead) : -1;
+    TokenBits token;
+    if (kStateFirst && sequence.initial >= 0) load_state(sequence.initial);
+    if (sequence.begin < sequence.end) token = fetch_token(sequence.row, sequence.begin);
+    if (!kStateFirst && sequence.initial >= 0) load_state(sequence.initial);
+    if (ahead >= 0)
+      c_.prefetch_state<Stored, kKeysContiguous>(ahead, head_, column_ / kColumns * kColumns);
+    if (sequence.begin == sequence.end && sequence.final >= 0) store_state(sequence.final);
 #pragma unroll 1
-    for (int t = sequence.begin;; ++t) {
-      if (t == sequence.committed && sequence.final >= 0) store_state(sequence.final);
-      if (t == sequence.end) return;
-      const Float4 o = step(sequence.row, t);
-      if (key_ != 0) continue;
+    for (int t = sequence.begin; t < sequence.end;) {
+      const Float4 o = step(token);
       auto* out = const_cast<T*>(c_.out.vector_at<T>(sequence.row, t, head_)) + column_;
-      *reinterpret_cast<uint2*>(out) = {pack<T>(o[0], o[1]), pack<T>(o[2], o[3])};
+      if (key_ == 0) *reinterpret_cast<uint2*>(out) = {pack<T>(o[0], o[1]), pack<T>(o[2], o[3])};
+      if (++t == sequence.committed && sequence.final >= 0) store_state(sequence.final);
+      if (t < sequence.end) token = fetch_token(sequence.row, t);
     }
   }
 
  private:
+  /// With 16-bit states, the warps that fit an SM have too few bytes in flight to fill its
+  /// bandwidth.
+  static constexpr bool kPrefetches = sizeof(Stored) == 2;
   static constexpr int kGroups = kWarp / kSide;
   static constexpr int kSpan = 4 * kGroups;
   static constexpr int kSubtiles = kMaxDecodeKeys / kSpan;
@@ -45,53 +63,63 @@ class Decoder {
     return key_ + kSpan * subtile < c_.key_dim;
   }
 
-  /// Calls `visit(four elements in memory, the four in registers)`.
-  template <class Element, class Vector, class Visit>
-  QDELTA_DEVICE void for_each_vector(const Pool& pool, Index slot, Visit visit) {
-    Element* const first = pool.at<Element, kKeysContiguous>(slot, head_, key_, column_);
+  using StateVector = AlignedVector<Stored, 4>;
+
+  /// Element i of the v-th vector that this lane has in memory.
+  QDELTA_DEVICE float& state_element(int v, int i) {
+    return kKeysContiguous ? state_[v / 4][i][v % 4] : state_[v / 4][v % 4][i];
+  }
+  template <class Visit>
+  QDELTA_DEVICE void for_each_vector(const Pool& pool, Index slot, Visit visit) const {
+    Stored* const first = pool.at<Stored, kKeysContiguous>(slot, head_, key_, column_);
 #pragma unroll
-    for (int e = 0; e < 4 * kSubtiles; ++e) {
-      if (!has(e / 4)) continue;
-      auto& s = state_[e / 4];
-      const int i = e % 4;
-      if constexpr (kKeysContiguous) {
-        visit(reinterpret_cast<Vector*>(first + i * pool.stride)[kGroups * (e / 4)], s[0][i],
-              s[1][i], s[2][i], s[3][i]);
-      } else {
-        visit(*reinterpret_cast<Vector*>(first + (kSpan * (e / 4) + i) * pool.stride), s[i][0],
-              s[i][1], s[i][2], s[i][3]);
-      }
+    for (int v = 0; v < 4 * kSubtiles; ++v) {
+      const int keys = kSpan * (v / 4);
+      const int offset =
+          kKeysContiguous ? keys + v % 4 * pool.stride : (keys + v % 4) * pool.stride;
+      if (has(v / 4)) visit(v, *reinterpret_cast<StateVector*>(first + offset));
     }
   }
 
   QDELTA_DEVICE void load_state(Index slot) {
-    if (c_.initial.dtype == DType::f32) {
-      for_each_vector<float, float4>(c_.initial, slot,
-                                     [](float4 v, float& a, float& b, float& c, float& d) {
-                                       a = v.x, b = v.y, c = v.z, d = v.w;
-                                     });
-      return;
-    }
-    // Converting waits for a load, so the bits stay as they are until all loads are in flight.
-    for_each_vector<T, uint2>(c_.initial, slot, [](uint2 v, float& a, float& b, float&, float&) {
-      a = __uint_as_float(v.x), b = __uint_as_float(v.y);
-    });
-    for_each_vector<T, uint2>(c_.initial, slot, [](uint2&, float& a, float& b, float& c, float& d) {
-      const uint2 v{__float_as_uint(a), __float_as_uint(b)};
-      a = element(v, 0), b = element(v, 1), c = element(v, 2), d = element(v, 3);
-    });
+    StateVector stored[4 * kSubtiles] = {};
+    for_each_vector(c_.initial, slot, [&](int v, const StateVector& from) { stored[v] = from; });
+#pragma unroll
+    for (int e = 0; e < 16 * kSubtiles; ++e) state_element(e / 4, e % 4) = stored[e / 4][e % 4];
   }
 
   QDELTA_DEVICE void store_state(Index slot) {
-    if (c_.final.dtype == DType::f32) {
-      for_each_vector<float, float4>(c_.final.not_hoisted(), slot,
-                                     [](float4& to, auto... v) { to = {v...}; });
-      return;
+    for_each_vector(c_.final.not_hoisted(), slot, [&](int v, StateVector& to) {
+      to = StateVector::of([&](int i) { return state_element(v, i); });
+    });
+  }
+
+  /// With per-key decay, each lane fetches g for four keys.
+  struct TokenBits {
+    uint2 q[kSubtiles], k[kSubtiles], v;
+    GateBits gates;
+    Bits g[4], dt_bias[4];
+  };
+
+  [[nodiscard]] QDELTA_DEVICE TokenBits fetch_token(int row, int t) const {
+    TokenBits token{};
+    const auto* q = reinterpret_cast<const uint2*>(c_.q.vector_at<T>(row, t, key_head_) + key_);
+    const auto* k = reinterpret_cast<const uint2*>(c_.k.vector_at<T>(row, t, key_head_) + key_);
+#pragma unroll
+    for (int subtile = 0; subtile < kSubtiles; ++subtile) {
+      if (!has(subtile)) continue;
+      token.q[subtile] = q[kGroups * subtile];
+      token.k[subtile] = k[kGroups * subtile];
     }
-    for_each_vector<T, uint2>(c_.final.not_hoisted(), slot,
-                              [](uint2& to, float a, float b, float c, float d) {
-                                to = {pack<T>(a, b), pack<T>(c, d)};
-                              });
+    token.v = *reinterpret_cast<const uint2*>(c_.v.vector_at<T>(row, t, head_) + column_);
+    token.gates = c_.fetch_gates(row, t, head_);
+    const int first = min(4 * lane_id(), c_.key_dim - 4);
+#pragma unroll
+    for (int i = 0; i < 4 && kPerKey; ++i) {
+      token.g[i] = fetch(c_.g.data, c_.g.dtype, c_.g.offset(row, t, head_) + first + i);
+      token.dt_bias[i] = c_.dt_bias.number(0, first + i, head_);
+    }
+    return token;
   }
 
   QDELTA_DEVICE static float element(const uint2& vector, int i) {
@@ -133,21 +161,13 @@ class Decoder {
   }
 
   /// S ← Diag(α) S. Each lane finds α for four keys, and they meet in shared memory.
-  QDELTA_DEVICE void decay_keys(int row, int t) {
+  QDELTA_DEVICE void decay_keys(const TokenBits& token) {
     __shared__ Float4 keep[kWarps][kWarp], change[kWarps][kWarp];
     const auto warp = static_cast<int>(threadIdx.x / kWarp);
-    const int first = min(4 * lane_id(), c_.key_dim - 4);
-    const Bits a_log = c_.a_log.number(0, 0, head_);
-    Bits stored[4], dt_bias[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      stored[i] = fetch(c_.g.data, c_.g.dtype, c_.g.offset(row, t, head_) + first + i);
-      dt_bias[i] = c_.dt_bias.number(0, first + i, head_);
-    }
     Float4 own_keep, own_change;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Alpha alpha(c_.log_decay(stored[i], a_log, dt_bias[i]));
+      const Alpha alpha(c_.log_decay(token.g[i], token.gates.a_log, token.dt_bias[i]));
       own_keep[i] = alpha.keep, own_change[i] = alpha.change;
     }
     __syncwarp();
@@ -166,20 +186,12 @@ class Decoder {
     }
   }
 
-  QDELTA_DEVICE Float4 step(int row, int t) {
-    uint2 q[kSubtiles] = {}, k[kSubtiles] = {};
-#pragma unroll
-    for (int subtile = 0; subtile < kSubtiles; ++subtile) {
-      if (!has(subtile)) continue;
-      q[subtile] = reinterpret_cast<const uint2*>(c_.q.vector_at<T>(row, t, key_head_) +
-                                                  key_)[kGroups * subtile];
-      k[subtile] = reinterpret_cast<const uint2*>(c_.k.vector_at<T>(row, t, key_head_) +
-                                                  key_)[kGroups * subtile];
-    }
-    const uint2 v = *reinterpret_cast<const uint2*>(c_.v.vector_at<T>(row, t, head_) + column_);
-    const auto [g, beta, lambda] = c_.gates<!kPerKey>(row, t, head_);
-    if constexpr (kPerKey) decay_keys(row, t);
-    const Alpha alpha(g);
+  QDELTA_DEVICE Float4 step(const TokenBits& token) {
+    const auto& q = token.q;
+    const auto& k = token.k;
+    const auto [g, beta, lambda] = c_.gates(token.gates);
+    if constexpr (kPerKey) decay_keys(token);
+    const Alpha alpha(kPerKey ? 0 : g);
     const Sums sums = read_state(q, k);
     const float k_norm = c_.l2norm ? inverse_norm(sums.kk) : 1;
     const float q_norm = c_.l2norm ? inverse_norm(sums.qq) : 1;
@@ -189,15 +201,18 @@ class Decoder {
     for (int j = 0; j < 4; ++j) {
       float predicted = c_.erases ? k_norm * sums.k[j] : 0;  // Sᵀx
       if (c_.lambda.data != nullptr) predicted += lambda * q_norm * sums.q[j];
-      write[j] = k_norm * beta * (element(v, j) - decay * predicted);
+      write[j] = k_norm * beta * (element(token.v, j) - decay * predicted);
       o[j] = c_.scale * q_norm * (decay * sums.q[j] + sums.qk * write[j]);  // S'ᵀq + (k·q) z
     }
 #pragma unroll
     for (int e = 0; e < 16 * kSubtiles; ++e) {
       float& s = state_[e / 16][e / 4 % 4][e % 4];
       const float key = element(k[e / 16], e / 4 % 4);
-      s = kPerKey ? fmaf(key, write[e % 4], s)
-                  : fmaf(s, alpha.keep, fmaf(s, alpha.change, key * write[e % 4]));
+      if constexpr (kPerKey || sizeof(Stored) == 2) {  // where rounding α does no harm
+        s = fmaf(key, write[e % 4], decay * s);
+      } else {
+        s = fmaf(s, alpha.keep, fmaf(s, alpha.change, key * write[e % 4]));
+      }
     }
     return o;
   }
@@ -210,10 +225,12 @@ class Decoder {
 
 template <class T>
 void launch_decode(const Queue& queue, const Problem& p, const Routing& routing) {
-  constexpr decltype(&launch_decode<T>) kLaunches[2][2] = {
-      {launch_decoder<Decoder<T, false, false>>, launch_decoder<Decoder<T, false, true>>},
-      {launch_decoder<Decoder<T, true, false>>, launch_decoder<Decoder<T, true, true>>}};
-  kLaunches[keys_are_contiguous(p)][p.decay == Decay::per_key](queue, p, routing);
+  with_state_layout<T>(p, [&]<class Stored, bool kKeysContiguous>() {
+    using PerKey = Decoder<T, Stored, kKeysContiguous, true>;
+    using PerHead = Decoder<T, Stored, kKeysContiguous, false>;
+    (p.decay == Decay::per_key ? launch_decoder<PerKey>
+                               : launch_decoder<PerHead>)(queue, p, routing, PerHead::kColumns);
+  });
 }
 
 }  // namespace qdelta::detail::gpu

@@ -40,12 +40,10 @@ struct Pool {
   void* data;
   Index slot;
   int head, stride;
-  DType dtype;
 
   static Pool of(const View& states, bool keys_contiguous) {
     const Dims& s = states.strides;
-    return {const_cast<void*>(states.data), s[0], int(s[1]), int(s[keys_contiguous ? 3 : 2]),
-            states.dtype};
+    return {const_cast<void*>(states.data), s[0], int(s[1]), int(s[keys_contiguous ? 3 : 2])};
   }
 
   /// For use inside a loop. The compiler would otherwise compute all addresses before the loop, and
@@ -107,6 +105,13 @@ class DecodeIndices {
             slots_ && !in_pool(slot, pool_)};
   }
 
+  /// `sequence(n).initial`, for any n and without the other loads.
+  [[nodiscard]] QDELTA_DEVICE Index initial_entry(int n) const {
+    if (n >= sequences_) return -1;
+    const Index entry = (initial_slots_ ? initial_slots_ : slots_).at(n, n);
+    return in_pool(entry, initial_pool_) ? entry : -1;
+  }
+
  private:
   struct Indices {
     const void* data;
@@ -134,6 +139,11 @@ class DecodeIndices {
   bool has_final_, has_indices_;
 };
 
+/// Fetched, and not yet converted.
+struct GateBits {
+  Bits g, a_log, dt_bias, beta, lambda;
+};
+
 struct HeadGates {
   float g, beta, lambda;
 };
@@ -146,6 +156,7 @@ struct DecodeCall {
   GateForm g_form, beta_form, lambda_form;
   bool l2norm, erases, tiled;
   int key_dim, value_dim;
+  int warp_columns;              ///< of S, that each warp takes
   unsigned divisor, reciprocal;  ///< what turns a value head into a key head, and 2³¹ over that
   float scale, beta_max, lower_bound;
 
@@ -162,17 +173,31 @@ struct DecodeCall {
                           widen(dt_bias_bits, dt_bias.dtype), lower_bound);
   }
 
-  /// Without `kDecay`, g is 0.
-  template <bool kDecay = true>
-  [[nodiscard]] QDELTA_DEVICE HeadGates gates(int row, int t, int head) const {
-    const Bits beta_bits = beta.number(row, t, head);
-    const Bits lambda_bits = lambda.number(row, t, head);
-    return {kDecay ? log_decay(g.number(row, t, head), a_log.number(0, 0, head),
-                               dt_bias.number(0, 0, head))
-                   : 0,
-            beta.data != nullptr ? head_gate_from(beta_form, widen(beta_bits, beta.dtype), beta_max)
+  /// By one warp: brings 16 columns of an initial state into L2, up to 64 bytes for each lane at a
+  /// time.
+  template <class Stored, bool kKeysContiguous>
+  QDELTA_DEVICE void prefetch_state(Index entry, int head, int column) const {
+    constexpr int kPerAccess = kKeysContiguous ? 64 / sizeof(Stored) : 1;
+    constexpr int kLanes = kKeysContiguous ? kWarp / kWarpColumns : kWarp;  // along the keys
+#pragma unroll
+    for (int first = 0; first < kMaxDecodeKeys; first += kLanes * kPerAccess) {
+      const int key = first + lane_id() % kLanes * kPerAccess;
+      if (key >= key_dim) continue;
+      ptx::prefetch_l2(
+          initial.at<Stored, kKeysContiguous>(entry, head, key, column + lane_id() / kLanes));
+    }
+  }
+
+  [[nodiscard]] QDELTA_DEVICE GateBits fetch_gates(int row, int t, int head) const {
+    return {g.number(row, t, head), a_log.number(0, 0, head), dt_bias.number(0, 0, head),
+            beta.number(row, t, head), lambda.number(row, t, head)};
+  }
+
+  [[nodiscard]] QDELTA_DEVICE HeadGates gates(const GateBits& bits) const {
+    return {log_decay(bits.g, bits.a_log, bits.dt_bias),
+            beta.data != nullptr ? head_gate_from(beta_form, widen(bits.beta, beta.dtype), beta_max)
                                  : 1,
-            head_gate_from(lambda_form, widen(lambda_bits, lambda.dtype), 1)};
+            head_gate_from(lambda_form, widen(bits.lambda, lambda.dtype), 1)};
   }
 };
 
@@ -181,7 +206,12 @@ inline bool keys_are_contiguous(const Problem& p) {
   return keys_are_contiguous(p.initial) || keys_are_contiguous(p.final);
 }
 
-inline DecodeCall describe_decode(const Problem& p, const Routing& routing) {
+/// The initial and the final state have the same type here.
+inline bool has_16_bit_states(const Problem& p) {
+  return size_of(p.initial ? p.initial.dtype : p.final.dtype) == 2;
+}
+
+inline DecodeCall describe_decode(const Problem& p, const Routing& routing, int warp_columns) {
   const bool keys_contiguous = keys_are_contiguous(p);
   const Shape& s = p.shape;
   const bool tiled = p.head_map == HeadMap::tiled;
@@ -207,6 +237,7 @@ inline DecodeCall describe_decode(const Problem& p, const Routing& routing) {
           .tiled = tiled,
           .key_dim = static_cast<int>(s.key_dim),
           .value_dim = static_cast<int>(s.value_dim),
+          .warp_columns = warp_columns,
           .divisor = divisor,
           .reciprocal = (1U << 31) / divisor + 1,
           .scale = static_cast<float>(p.scale),

@@ -52,6 +52,29 @@ QDELTA_DEVICE float unpack(Bits pair, int i) {
   return __uint_as_float(i == 0 ? pair << 16 : pair & 0xffff0000U);
 }
 
+/// Neighbouring elements of type f32, bf16 or fp16, which move in one access.
+template <class T, int kCount>
+struct alignas(kCount * sizeof(T)) AlignedVector {
+  static constexpr bool kWide = sizeof(T) == sizeof(Bits);
+  Bits words[kCount * sizeof(T) / sizeof(Bits)];
+
+  QDELTA_DEVICE float operator[](int i) const {
+    return kWide ? __uint_as_float(words[i]) : unpack<T>(words[i / 2], i % 2);
+  }
+
+  /// The vector whose element i is `make(i)`.
+  template <class Make>
+  QDELTA_DEVICE static AlignedVector of(Make make) {
+    AlignedVector vector;
+#pragma unroll
+    for (int i = 0; i < kCount; i += kWide ? 1 : 2) {
+      vector.words[kWide ? i : i / 2] =
+          kWide ? __float_as_uint(make(i)) : pack<T>(make(i), make(i + 1));
+    }
+    return vector;
+  }
+};
+
 QDELTA_DEVICE void put(const MutableView& tensor, Index offset, float value) {
   if (tensor.dtype == DType::f32) {
     static_cast<float*>(tensor.data)[offset] = value;

@@ -53,8 +53,8 @@ inline CUtensorMap encode_tensor_map(const View& tensor, bool windowed) {
   return map;
 }
 
-inline bool snapshots_between_chunks(const Problem& p) {
-  return p.snapshots && p.snapshot_every % kChunk != 0 && p.snapshot_every <= p.shape.tokens;
+inline bool snapshots_between_chunks(const Problem& p, Index chunk = kChunk) {
+  return p.snapshots && p.snapshot_every % chunk != 0 && p.snapshot_every <= p.shape.tokens;
 }
 
 /// Whether a chunk of this call can end before its row of the batch does.
