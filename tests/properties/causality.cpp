@@ -73,6 +73,30 @@ TEST_CASE("a NaN leaves earlier outputs, other heads and other sequences correct
       2);
 }
 
+TEST_CASE("with batch_invariant, bits depend on neither the batch nor cuts between chunks") {
+  for_each_trial(
+      [](Trial& trial) {
+        constexpr Index kCut = 64;  // a multiple of every executor's own chunk
+        trial.options = {.batch_invariant = true};
+        trial.recipe.batch = 2;
+        trial.recipe.tokens = kCut + trial.random.pick<Index>({1, 3, 40, 70});
+        trial.recipe.initial_state = true;
+        const Case c = generate(trial.recipe);
+        const Results whole = trial.run(c);
+        const Case alone = sequence_alone(c, 1);
+        Tensor state(alone.initial_state, trial.result_type());
+        Tensor out = poisoned(alone.shape().output(), trial.result_type());
+        for (const auto& [begin, end] : {std::pair{Index{0}, kCut}, {kCut, trial.recipe.tokens}}) {
+          trial.backend.forward(alone.inputs().tokens(begin, end), {state, state, c.state_layout},
+                                out.view().slice(1, begin, end), trial.options);
+        }
+        INFO(trial.describe());
+        CHECK(same_bits(out, whole.out.view().slice(0, 1, 2)));
+        CHECK(same_bits(state, whole.final_state.view().slice(0, 1, 2)));
+      },
+      0.3);
+}
+
 TEST_CASE("a call repeats bit for bit") {
   for_each_trial(
       [](Trial& trial) {
