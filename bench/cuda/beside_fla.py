@@ -11,13 +11,15 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 import torch
 from contenders import FLA, FLASHQLA, Peer, Qdelta, copy_bandwidth, peak_bytes, seconds
+from serving import Rows, prefill_options, speculation
 from workloads import (
     DECODE,
+    F32,
     PER_KEY,
     PREFILL,
     Inputs,
@@ -30,7 +32,6 @@ from workloads import (
 
 AGREEMENT = 1e-2
 PACKAGES = ("fla-core", "flash-qla", "tilelang", "triton", "torch")
-Rows = Iterator[list[str]]
 
 
 def hard_inputs(per_key: bool) -> Iterator[tuple[str, Inputs]]:
@@ -111,6 +112,16 @@ class Comparison:
             yield [str(shape), *figures, *(str(peak >> 20) for peak in peaks), f"{apart:.1e}"]
         yield ["geometric mean", "", "", "", f"{statistics.geometric_mean(ratios):.2f}", "", "", ""]
 
+    def single_precision(self) -> Rows:
+        """FLA multiplies f32 in TF32, and we do not."""
+        yield ["B, T, Hk/Hv, K×V", "FLA, ms", "qdelta", "Its token loop", "FLA's error", "Ours"]
+        x = draw(F32)
+        x = replace(x, q=x.q.float(), k=x.k.float(), v=x.v.float())
+        recurrent = partial(self.ours.run, x, out=torch.empty_like(x.v), method=1)
+        times = *(seconds(partial(who.forward, x)) for who in self.both()), seconds(recurrent)
+        errors = (distance(who.forward(x)[0], exact(x)) for who in self.both())
+        yield [str(F32), *(f"{1e3 * time:.3f}" for time in times), *(f"{e:.1e}" for e in errors)]
+
     def gradient_accuracy(self, per_key: bool) -> Rows:
         """Each cell has FLA's error, and then ours."""
         yield ["Input", "dq", "dk", "dv", "dg", "dβ"]
@@ -120,11 +131,16 @@ class Comparison:
             errors = (map(distance, who.train(x, d_out), want) for who in self.both())
             yield [name, *(f"{a:.1e}, {b:.1e}" for a, b in list(zip(*errors, strict=True))[1:])]
 
-    def decode(self) -> Rows:
+    def decode(self, per_key: bool = False) -> Rows:
         yield ["B", "State", "Floor, µs", "FLA", "qdelta", "Speed-up", "Of copy rate", "Apart"]
         for shape in DECODE:
             for layout in ("kv", "vk"):
-                x = replace(draw(shape, initial=True), value_first=layout == "vk")
+                drawn = draw(
+                    replace(shape, key_heads=32) if per_key else shape,
+                    per_key=per_key,
+                    initial=True,
+                )
+                x = replace(drawn, value_first=layout == "vk")
                 floor, theirs, mine, apart = self.race(x, calls=32)
                 times = (f"{1e6 * time:.1f}" for time in (floor, theirs, mine))
                 ratios = f"{theirs / mine:.2f}", f"{floor / mine:.0%}"
@@ -159,7 +175,11 @@ def main() -> None:
     tables = {
         "prefill": comparison.chunked(PREFILL, per_key=False),
         "per-key": comparison.chunked(PER_KEY, per_key=True),
+        "f32": comparison.single_precision(),
         "decode": comparison.decode(),
+        "decode-per-key": comparison.decode(per_key=True),
+        "speculation": speculation(comparison.ours),
+        "options": prefill_options(comparison.ours),
         "accuracy": comparison.accuracy(),
         "training": comparison.training(PREFILL),
         "training-l2norm": comparison.training(PREFILL, l2norm=True),
@@ -173,7 +193,7 @@ def main() -> None:
         parser.error(f"no table {', '.join(sorted(unknown))}; there are {', '.join(tables)}")
     print(
         f"{torch.cuda.get_device_name()}, copying {comparison.bandwidth / 1e12:.2f} TB/s; "
-        + ", ".join(f"{name} {version(name)}" for name in PACKAGES)
+        + ", ".join(f"{d.name} {d.version}" for name in PACKAGES for d in distributions(name=name))
     )
     with torch.no_grad():
         for title in arguments.tables or tables:

@@ -2,19 +2,20 @@
 #include <map>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "cuda/backend.hpp"
 #include "qdelta/core/backward.hpp"
 
 namespace qd = qdelta;
 
-/// A strided array in device memory, or none if the rank is 0.
+/// A strided array in device memory.
 struct BenchTensor {
   void* data;
   std::int32_t dtype;
   std::int32_t rank;
-  qd::Index shape[4];
-  qd::Index strides[4];
+  qd::Index shape[qd::kMaxRank];
+  qd::Index strides[qd::kMaxRank];
 
   [[nodiscard]] qd::MutableView view() const {
     const auto axes = static_cast<std::size_t>(rank);
@@ -23,13 +24,11 @@ struct BenchTensor {
   }
 };
 
-struct BenchCall {
-  BenchTensor q, k, v, log_decay, beta, lambda, cu_seqlens, initial, final, out;
-  /// A backward pass if `d_out` is there, and then `final` and `out` are not.
-  BenchTensor d_out, d_q, d_k, d_v, d_log_decay, d_beta, d_lambda;
-  std::int32_t l2norm;
-  std::int32_t value_first;
-  void* stream;
+/// A tensor or an option, under its name in Python.
+struct BenchArgument {
+  const char* name;
+  BenchTensor tensor;
+  qd::Index option;
 };
 
 static std::map<void*, qd::runtime::CudaExecutor> executors;
@@ -42,27 +41,38 @@ extern "C" std::size_t bench_free_workspaces() {
   return bytes;
 }
 
-/// Null, or what went wrong.
-extern "C" const char* bench_run(const BenchCall* call) {
+/// A backward pass if `grad_out` is among the arguments. Returns null, or what went wrong.
+extern "C" const char* bench_run(const BenchArgument* arguments, std::size_t count, void* stream) {
+  struct {
+    qd::Inputs inputs;
+    qd::States states;
+    qd::Options options;
+    qd::MutableView out;
+    qd::OutputGradients given;
+    qd::InputGradients wanted;
+  } call{};
+  for (const BenchArgument& given : std::span(arguments, count)) {
+    const auto named = [&](const qd::detail::Argument& row) {
+      return row.python != nullptr && std::string_view(row.python) == given.name;
+    };
+    qd::detail::for_each_tensor(
+        [&](const auto& row, auto& field) {
+          if (named(row)) field = given.tensor.view();
+        },
+        call);
+    qd::detail::for_each_option(
+        [&]<class Field>(const auto& row, Field& field) {
+          if (named(row)) field = static_cast<Field>(given.option);
+        },
+        call);
+  }
   static std::string message;
   try {
-    const qd::Inputs in{.q = call->q.view(),
-                        .k = call->k.view(),
-                        .v = call->v.view(),
-                        .log_decay = call->log_decay.view(),
-                        .beta = call->beta.view(),
-                        .lambda = call->lambda.view(),
-                        .cu_seqlens = call->cu_seqlens.view(),
-                        .l2norm = call->l2norm != 0};
-    const qd::States states{call->initial.view(), call->final.view(),
-                            call->value_first != 0 ? qd::StateLayout::vk : qd::StateLayout::kv};
-    auto& cuda = executors.try_emplace(call->stream, call->stream).first->second;
-    if (call->d_out.rank == 0) {
-      qd::forward(cuda, in, states, call->out.view());
+    auto& cuda = executors.try_emplace(stream, stream).first->second;
+    if (call.given.out) {
+      qd::backward(cuda, call.inputs, call.states, call.given, call.wanted, call.options);
     } else {
-      qd::backward(cuda, in, states, {.out = call->d_out.view()},
-                   {call->d_q.view(), call->d_k.view(), call->d_v.view(), call->d_log_decay.view(),
-                    call->d_beta.view(), call->d_lambda.view()});
+      qd::forward(cuda, call.inputs, call.states, call.out, call.options);
     }
     return nullptr;
   } catch (const std::exception& error) {

@@ -20,7 +20,7 @@ Gradients = tuple[torch.Tensor, ...]
 
 # In the order of qdelta::DType.
 _DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32]
-_Axes = ctypes.c_int64 * 4
+_Axes = ctypes.c_int64 * 5
 
 
 class _Tensor(ctypes.Structure):
@@ -33,20 +33,16 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class _Call(ctypes.Structure):
-    _fields_ = (
-        ("tensors", _Tensor * 17),
-        ("l2norm", ctypes.c_int32),
-        ("value_first", ctypes.c_int32),
-        ("stream", ctypes.c_void_p),
-    )
+class _Argument(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("tensor", _Tensor), ("option", ctypes.c_int64))
 
 
-def _describe(tensor: torch.Tensor | None) -> _Tensor:
-    if tensor is None:
-        return _Tensor()
-    axes = _Axes(*tensor.shape), _Axes(*tensor.stride())
-    return _Tensor(tensor.data_ptr(), _DTYPES.index(tensor.dtype), tensor.dim(), *axes)
+def _describe(name: str, value: torch.Tensor | int) -> _Argument:
+    if isinstance(value, int):
+        return _Argument(name.encode(), _Tensor(), value)
+    axes = _Axes(*value.shape), _Axes(*value.stride())
+    tensor = _Tensor(value.data_ptr(), _DTYPES.index(value.dtype), value.dim(), *axes)
+    return _Argument(name.encode(), tensor)
 
 
 class Qdelta:
@@ -58,35 +54,42 @@ class Qdelta:
         self._library.bench_free_workspaces.restype = ctypes.c_size_t
 
     def forward(self, x: Inputs) -> Results:
-        out = torch.empty_like(x.v)
+        out = x.v.new_empty(x.v.shape)
         final = torch.empty(x.state_shape(), device="cuda")
-        self._run(x, final, out)
+        self.run(x, final_state=final, out=out)
         return out, final
 
     def train(self, x: Inputs, d_out: torch.Tensor) -> Gradients:
         """The output, and then the gradients of `x.leaves()`."""
         out, _ = self.forward(x)
         gradients = tuple(map(torch.empty_like, x.leaves()))
-        self._run(x, None, None, d_out, *gradients)
+        names = ("grad_q", "grad_k", "grad_v", "grad_g", "grad_beta", "grad_lam")
+        self.run(x, grad_out=d_out, **dict(zip(names, gradients, strict=False)))
         return out, *gradients
 
     def free_workspaces(self) -> int:
         """Returns their bytes."""
         return int(self._library.bench_free_workspaces())
 
-    def _run(self, x: Inputs, *others: torch.Tensor | None) -> None:
-        tensors = (x.q, x.k, x.v, x.g, x.beta, x.lam, x.cu_seqlens, x.initial, *others)
-        stream = torch.cuda.current_stream().cuda_stream
-        call = _Call(tuple(map(_describe, tensors)), x.l2norm, x.value_first, stream)
-        if error := self._library.bench_run(ctypes.byref(call)):
+    def run(self, x: Inputs, **others: torch.Tensor | int | None) -> None:
+        """Keywords are those of the Python package. An enumeration is given by its number."""
+        names = ("q", "k", "v", "g", "beta", "lam", "cu_seqlens", "l2norm")
+        given = {name: getattr(x, name) for name in names}
+        given |= {"initial_state": x.initial, "state_layout": x.value_first, **others}
+        arguments = [_describe(name, value) for name, value in given.items() if value is not None]
+        if error := self._library.bench_run(
+            (_Argument * len(arguments))(*arguments),
+            ctypes.c_size_t(len(arguments)),
+            ctypes.c_void_p(torch.cuda.current_stream().cuda_stream),
+        ):
             raise RuntimeError(error.decode())
 
 
 def _fla(x: Inputs) -> Results:
-    from fla.ops import chunk_gated_delta_rule, chunk_kda, fused_recurrent_gated_delta_rule
+    from fla import ops
 
-    chunked = chunk_kda if x.g.dim() == 4 else chunk_gated_delta_rule
-    out, final = (fused_recurrent_gated_delta_rule if x.q.shape[1] == 1 else chunked)(
+    method = "fused_recurrent" if x.q.shape[1] == 1 else "chunk"
+    out, final = getattr(ops, f"{method}_{'kda' if x.g.dim() == 4 else 'gated_delta_rule'}")(
         q=x.q,
         k=x.k,
         v=x.v,

@@ -33,6 +33,7 @@ PREFILL = [
     Shape(8, 4096, 6, 6, 256, 512),
 ]
 PER_KEY = [Shape(1, 8192, 32, 32), Shape(8, 4096, 32, 32)]
+F32 = Shape(1, 2048, 16, 32)
 DECODE = [Shape(batch, 1, 16, 32) for batch in (1, 2, 4, 16, 64, 256)]
 
 
