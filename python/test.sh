@@ -1,17 +1,18 @@
 #!/usr/bin/env bash
-# usage: python/test.sh BUILD_DIR [test|lint|packaging|bench] [arguments]
+# usage: python/test.sh BUILD_DIR [test|lint|packaging|bench|checker] [arguments]
 #
 #   test       builds the extension in BUILD_DIR, beside the rest, and runs pytest
 #   lint       ruff and mypy
 #   packaging  installs a wheel, an sdist and a git URL in fresh environments; slow
 #   bench      the benchmarks in bench/python
+#   checker    measures the checker on right kernels and on mutants
 #
 # The tools come from the environment in QDELTA_VENV, which is used as it is. Without that,
 # BUILD_DIR/venv is made from PYTHON (python3) and filled on first use.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
-mkdir -p "${1:?usage: python/test.sh BUILD_DIR [test|lint|packaging|bench] [arguments]}"
+mkdir -p "${1:?usage: python/test.sh BUILD_DIR [test|lint|packaging|bench|checker] [arguments]}"
 build=$(cd "$1" && pwd)
 task=${2:-test}
 shift $(($# < 2 ? $# : 2))
@@ -66,8 +67,12 @@ case $task in
     build_extension
     "$python" bench/python/run.py "$@"
     ;;
+  checker)
+    build_extension
+    "$python" bench/checker/measure.py "$@"
+    ;;
   *)
-    echo "python/test.sh: expected test, lint, packaging or bench, got $task" >&2
+    echo "python/test.sh: expected test, lint, packaging, bench or checker, got $task" >&2
     exit 2
     ;;
 esac

@@ -7,3 +7,5 @@
 #include "qdelta/check/generate.hpp"  // IWYU pragma: export
 #include "qdelta/check/judge.hpp"     // IWYU pragma: export
 #include "qdelta/check/save.hpp"      // IWYU pragma: export
+#include "qdelta/check/stages.hpp"    // IWYU pragma: export
+#include "qdelta/check/verify.hpp"    // IWYU pragma: export

@@ -4,27 +4,32 @@ import importlib
 from typing import TYPE_CHECKING
 
 from qdelta import _native, fla
-from qdelta._check import Report, Support, assert_correct, check
+from qdelta._check import KindReport, Report, Support, assert_correct, check
 from qdelta._explain import KernelReport, explain
 from qdelta._kernels import advance, backward, forward
 from qdelta._native import Error, SlowKernelWarning, has_cuda, instruction_set
 from qdelta._patch import Patch, patch_fla, patch_transformers, unpatch_fla, unpatch_transformers
 from qdelta._trace import Trace, trace
+from qdelta._verify import Verification, check_results, check_stages, stages, verify
 
 __version__ = _native.version
 
 __all__ = [
     "Error",
     "KernelReport",
+    "KindReport",
     "Patch",
     "Report",
     "SlowKernelWarning",
     "Support",
     "Trace",
+    "Verification",
     "advance",
     "assert_correct",
     "backward",
     "check",
+    "check_results",
+    "check_stages",
     "explain",
     "fla",
     "forward",
@@ -32,9 +37,11 @@ __all__ = [
     "instruction_set",
     "patch_fla",
     "patch_transformers",
+    "stages",
     "trace",
     "unpatch_fla",
     "unpatch_transformers",
+    "verify",
 ]
 
 if TYPE_CHECKING:

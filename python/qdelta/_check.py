@@ -1,18 +1,16 @@
 """The checker, for kernels written in Python."""
 
 import dataclasses
-import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
-
-import numpy as np
+from typing import Any, Literal, NamedTuple
 
 from qdelta import _native
-from qdelta._call import DIFFERENTIABLE, HeadMap, StateLayout, bad
+from qdelta._call import HeadMap, StateLayout, bad
+from qdelta._check_adapter import RuleUnknown
+from qdelta._check_presets import PRESETS, Preset
 
-# Other names that a kernel may have for a keyword: FLA's, and the Q-Delta authors'.
-_ALIASES = {"lam": "lq", "l2norm": "use_qk_l2norm_in_kernel"}
+Verdict = Literal["agrees", "disagrees", "cannot tell"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +32,18 @@ class Support:
     grouped_queries: bool = False  #: query heads that share a state
     x: bool = False
     hard_inputs: bool = True  #: g = −∞, identical keys and the like
+    strided: bool = True  #: arrays whose innermost axis is time
+    skip: Sequence[str] = ()  #: kinds of input to leave out, as the report names them
+    lengths: Sequence[int] = ()  #: that a sequence may have; any, if empty
+
+
+class KindReport(NamedTuple):
+    """What a kernel made of one kind of input."""
+
+    verdict: Verdict
+    diagnosis: str | None
+    cases: int
+    error: float  #: the largest relative error of any tensor
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -41,112 +51,27 @@ class Report:
     """True if the kernel agrees. Print it for the cause and the remedy."""
 
     ok: bool
-    diagnosis: str | None  #: the name of a known mistake, "unknown" or "exception"
+    diagnosis: str | None  #: if it disagrees: the name of a mistake, "unknown" or "exception"
     wrong: str | None  #: the first tensor that disagrees: "o", "final_state", "grad_q", ...
     errors: Mapping[str, float]  #: the relative error of each tensor
     cases: int  #: how many were run
     failure: Mapping[str, Any] | None  #: the smallest failing case, as keywords of `forward`
     text: str
+    term: str | None = None  #: the term of the chunk equations at fault: "A", "P", ...
+    reason: str | None = None  #: why the check cannot tell
+    tolerances: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    original_errors: Mapping[str, float] = dataclasses.field(default_factory=dict)  #: unshrunk
+    kinds: Mapping[str, KindReport] = dataclasses.field(default_factory=dict)
+
+    @property
+    def verdict(self) -> Verdict:
+        return "agrees" if self.ok else "disagrees" if self.diagnosis else "cannot tell"
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __repr__(self) -> str:
         return self.text.rstrip()
-
-
-class _Adapter:
-    """Calls a kernel with its own kind of array and its own names for the keywords."""
-
-    def __init__(self, kernel: Callable[..., Any], arrays: str, device: Any) -> None:
-        self.kernel = kernel
-        self.torch = arrays == "torch"
-        self.device = device
-        try:
-            self.parameters = dict(inspect.signature(kernel).parameters)
-        except ValueError:  # A compiled function may have no signature.
-            self.parameters = {}
-
-    def name_of(self, keyword: str) -> str:
-        alias = _ALIASES.get(keyword, keyword)
-        return alias if alias in self.parameters else keyword
-
-    def implied_support(self) -> Support:
-        def takes(keyword: str) -> bool:
-            return self.name_of(keyword) in self.parameters
-
-        kinds = [parameter.kind for parameter in self.parameters.values()]
-        if not kinds or (inspect.Parameter.VAR_KEYWORD in kinds and not any(map(takes, _GATES))):
-            return Support()
-        delta: Literal["gdn", "deltanet"] = "gdn" if takes("g") else "deltanet"
-        return Support(
-            rules=["qdelta" if takes("lam") else delta if takes("beta") else "linear"],
-            decays=["head" if takes("g") else "none"],
-            initial_state=takes("initial_state"),
-            scale=takes("scale"),
-            l2norm=takes("l2norm"),
-            packed=takes("cu_seqlens"),
-        )
-
-    def convert(self, value: Any) -> Any:
-        if not isinstance(value, np.ndarray):
-            return value
-        bf16 = value.dtype == np.uint16
-        if self.torch:
-            import torch
-
-            tensor = torch.from_numpy(value).to(self.device)
-            return tensor.view(torch.bfloat16) if bf16 else tensor
-        if bf16:
-            import ml_dtypes
-
-            return value.view(ml_dtypes.bfloat16)
-        return value
-
-    def converted(self, case: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: self.convert(value) for name, value in case.items()}
-
-    def call(self, case: Mapping[str, Any]) -> dict[str, Any]:
-        keywords = {self.name_of(name): case[name] for name in case if name not in ("q", "k", "v")}
-        for name in (*_GATES, "x", "initial_state", "cu_seqlens", "scale", "l2norm"):
-            parameter = self.parameters.get(self.name_of(name))
-            if parameter is not None and parameter.default is parameter.empty:
-                keywords.setdefault(parameter.name, False if name == "l2norm" else None)
-        if "output_final_state" in self.parameters:
-            keywords["output_final_state"] = True
-        results = self.kernel(case["q"], case["k"], case["v"], **keywords)
-        out, final_state = results if isinstance(results, tuple | list) else (results, None)
-        return {"out": out, "final_state": final_state}
-
-    def forward(self, case: Mapping[str, Any]) -> dict[str, Any]:
-        return _on_host(self.call(self.converted(case)))
-
-    def backward(self, case: Mapping[str, Any], grad_out: Any, grad_state: Any) -> dict[str, Any]:
-        import torch
-
-        case = self.converted(case)
-        names = [name for name in DIFFERENTIABLE if name in case]
-        leaves = [case[name].requires_grad_() for name in names]
-        with torch.enable_grad():
-            results = self.call(case).values()
-        pairs = [
-            (result, self.convert(gradient).to(result.dtype))
-            for result, gradient in zip(results, (grad_out, grad_state), strict=True)
-            if result is not None and gradient is not None
-        ]
-        outputs, incoming = zip(*pairs, strict=True)
-        found = torch.autograd.grad(outputs, leaves, incoming, materialize_grads=True)
-        return _on_host(dict(zip(names, found, strict=True)))
-
-
-_GATES = ("g", "beta", "lam")
-
-
-def _on_host(results: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: result.detach().cpu() if hasattr(result, "detach") else result
-        for name, result in results.items()
-    }
 
 
 def check(
@@ -160,13 +85,15 @@ def check(
     tolerance: float | None = None,
     chunk: int = 0,
     save_to: str | os.PathLike[str] | None = None,
+    preset: Preset | None = None,
     **supports: Any,
 ) -> Report:
-    """Runs a kernel on seeded cases, shrinks the first that fails, and names the mistake.
+    """Runs a kernel on seeded cases of each kind, shrinks the first to fail, and names the mistake.
 
     The kernel is called as `qdelta.forward` is, with only the keywords that a case needs, and
     returns the output or (output, final_state). The names of its parameters say which rule it
-    computes and what else it takes; FLA's names are understood too.
+    computes and what else it takes; FLA's names are understood too. Where they do not say,
+    and its output does not depend on `lam`, it has to be given `rules`.
 
     Args:
         arrays, device: what to give the kernel.
@@ -174,32 +101,37 @@ def check(
         tolerance: the relative error allowed; by default it follows from the types and the input.
         chunk: the kernel's chunk size, if it is an unusual one.
         save_to: where to write a failure, as a case file for the `qdelta` program.
+        preset: call the kernel as this library's are called, or with heads before tokens.
         supports: fields of `Support`, which override what the parameters imply.
     """
     if not callable(kernel):
         raise bad("kernel", "a function", type(kernel).__name__)
     if arrays not in ("numpy", "torch"):
         raise bad("arrays", "one of numpy, torch", repr(arrays))
-    if arrays == "numpy" and (gradients or str(device) != "cpu"):
+    if preset not in PRESETS:
+        raise bad("preset", f"one of {', '.join(filter(None, PRESETS))}", repr(preset))
+    adapter = PRESETS[preset](kernel, arrays, device, asks_rule="rules" not in supports)
+    if not adapter.torch and (gradients or str(device) != "cpu"):
         raise bad("arrays", "torch, for gradients or a device", repr(arrays))
-    adapter = _Adapter(kernel, arrays, device)
-    fields = _native.check(
-        adapter.forward,
-        adapter.backward if gradients else None,
-        dataclasses.replace(adapter.implied_support(), **supports),
-        cases,
-        seed,
-        tolerance,
-        chunk,
-        "" if save_to is None else os.fspath(save_to),
-    )
+    if gradients and adapter.takes_raw_gates():
+        raise bad("gradients", "False, for a kernel that takes raw gates", True)
+    support = Support(**adapter.implied_support() | supports)
+    if adapter.takes("beta_logit") and not isinstance(support.skip, str):  # σ stays below 1
+        support = dataclasses.replace(support, skip=[*support.skip, "reflecting-keys"])
+    path = "" if save_to is None else os.fspath(save_to)
+    try:
+        fields = _native.check(adapter, gradients, support, cases, seed, tolerance, chunk, path)
+    except RuleUnknown as unknown:
+        wanted = "the kernel's rule, such as ['gdn'], because its parameters do not name its gates"
+        raise bad("rules", wanted, f"none, and {unknown}") from unknown.__cause__
+    fields["kinds"] = {name: KindReport(*row) for name, row in fields["kinds"].items()}
     if fields["failure"] is not None:
         fields["failure"] = adapter.converted(fields["failure"])
     return Report(**fields)
 
 
 def assert_correct(kernel: Callable[..., Any], **options: Any) -> None:
-    """`check` for a pytest test: raises AssertionError with the report if the kernel disagrees."""
+    """`check` for a pytest test: raises AssertionError with the report unless it agrees."""
     __tracebackhide__ = True
     report = check(kernel, **options)
     if not report:

@@ -40,8 +40,8 @@ def explain_backward(
 ) -> dict[str, Any]: ...
 def trace(call: Call, /) -> dict[str, NDArray[np.float64]]: ...
 def check(
-    kernel: Callable[[dict[str, Any]], dict[str, Any]],
-    backward: Callable[[dict[str, Any], Any, Any], dict[str, Any]] | None,
+    adapter: object,
+    gradients: bool,
     supports: object,
     cases: int,
     seed: int,
@@ -49,6 +49,26 @@ def check(
     chunk: int,
     save_to: str,
     /,
+) -> dict[str, Any]: ...
+def check_results(
+    call: Call,
+    results: dict[str, Any],
+    tolerance: float | None,
+    progress: Callable[[int, int], object] | None,
+    /,
+) -> dict[str, Any]: ...
+def verify(
+    call: Call,
+    recurrent: dict[str, Any],
+    chunked: dict[str, Any],
+    no_chunks: str,
+    tolerance: float | None,
+    progress: Callable[[int, int], object] | None,
+    /,
+) -> dict[str, Any]: ...
+def stages(call: Call, /) -> dict[str, NDArray[np.float64]]: ...
+def check_stages(
+    call: Call, theirs: dict[str, Any], tolerance: float | None, /
 ) -> dict[str, Any]: ...
 def validate(call: Call, /) -> None: ...
 

@@ -2,7 +2,7 @@ qdelta_require(cli11)
 
 file(GLOB commands CONFIGURE_DEPENDS commands/*.cpp)
 qdelta_add_program(qdelta_cli
-  SOURCES ${commands} compute.cpp main.cpp
+  SOURCES ${commands} compute.cpp main.cpp verdicts.cpp
   LIBRARIES qdelta_casefile qdelta::cli11
     qdelta_runtime qdelta_reference $<TARGET_NAME_IF_EXISTS:qdelta_cuda>)
 # As one unit, so that Eigen is compiled once.

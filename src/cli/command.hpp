@@ -13,10 +13,11 @@ class App;
 
 namespace qdelta::cli {
 
-/// Exit codes, in rising order of gravity.
+/// Exit codes.
 inline constexpr int kSuccess = 0;
 inline constexpr int kDisagreement = 1;
 inline constexpr int kBadInput = 2;
+inline constexpr int kCannotTell = 3;
 
 /// Binds arguments to a command's members, whose values until then are the defaults.
 /// It keeps the parser's headers, which are slow to compile, out of the commands.

@@ -49,7 +49,9 @@ std::vector<std::string> reversed_words(int argc, char** argv) {
 
 int dispatch(int argc, char** argv) {
   CLI::App app("Linear attention, DeltaNet, Gated DeltaNet and Q-Delta on case files.", "qdelta");
-  app.footer("Exit codes: 0 for success, 1 for a disagreement, 2 for bad input.");
+  app.footer(
+      "Exit codes: 0 for success, 1 for a disagreement, 2 for bad input, 3 where a check cannot "
+      "tell.");
   app.require_subcommand(1);
   app.option_defaults()->take_last();
   for (const auto& [name, listed] : commands()) {

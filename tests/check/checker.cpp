@@ -1,6 +1,7 @@
 #include "check/checker.hpp"
 
 #include "qdelta/check.hpp"
+#include "runtime/runtime.hpp"
 
 namespace qdelta::test {
 
@@ -10,6 +11,23 @@ Report checked(const Recording& recording, const CheckOptions& options) {
 
 KernelReport driven(const Kernel& kernel, const KernelOptions& options) {
   return check(kernel, options);
+}
+
+Verified verified(const Case& c, const CheckOptions& options) {
+  const Verification v = verify(runtime::cpu({.threads = 1}), c, options);
+  return {v.verdict(), v.recurrent, v.chunked, v.out_apart};
+}
+
+Verified verified(const Case& c, const Results& recurrent, const Results& chunked) {
+  const Verification v = verify(c, recurrent, chunked);
+  return {v.verdict(), v.recurrent, v.chunked, v.out_apart};
+}
+
+Report checked_stages(const Case& c, Index chunk,
+                      const std::function<void(const std::vector<Tensor*>&)>& change) {
+  Stages s = stages(c, chunk);
+  change({&s.a, &s.t, &s.w, &s.u, &s.p, &s.states, &s.z});
+  return check_stages(c, s, {.chunk = chunk});
 }
 
 Results exact_results(const Case& c, DType type) { return evaluate(Reference{}, c, type); }

@@ -44,7 +44,10 @@ const Bug kBugs[] = {{"wrong-head-map", "ho"},
                      {"missing-solve", "ec"},
                      {"solve-sign", "ec"},
                      {"state-not-carried", "co"},
-                     {"tail-dropped", "cl"}};
+                     {"tail-dropped", "cl"},
+                     {"a-beta-index", "ec"},
+                     {"inverse-cut-short", "ec"},
+                     {"qs-scale-missing", "co"}};
 
 bool needs(const Bug& bug, char letter) { return bug.needs.find(letter) != std::string::npos; }
 
@@ -105,6 +108,40 @@ TEST_CASE("each mistake is named, whatever the shape, rule, type and chunk") {
       CHECK(report.diagnosis == (ratios ? "missing-decay-ratios" : bug.name));
     }
   }
+}
+
+TEST_CASE("a mistake in the last chunk alone is named as that") {
+  const std::string bug = GENERATE("a-beta-index", "carry-decay-index", "qs-scale-missing");
+  const Case c = generate({.tokens = 84, .key_dim = 8, .value_dim = 8, .seed = seed()});
+  const Report report = checked({c, Suspect{.bug = bug, .chunk = 32, .last_chunk_only = true}(c)});
+  CHECK(report.diagnosis == bug + "-in-last-chunk");
+}
+
+TEST_CASE("two mistakes at once are both named") {
+  const std::string bugs =
+      GENERATE("a-beta-index+qs-scale-missing", "inverse-cut-short+lambda-ignored");
+  const Case c = generate({.tokens = 70, .key_dim = 8, .value_dim = 8, .seed = seed()});
+  CHECK(checked({c, Suspect{bugs, 32}(c)}).diagnosis == bugs);
+}
+
+TEST_CASE("a mistake with no name is traced to its term") {
+  const Case c = generate({.tokens = 70, .key_dim = 8, .seed = seed()});
+  const Report report = checked({c, Suspect{"qs-too-small", 32}(c)});
+  CHECK(report.diagnosis == "unknown");
+  CHECK(report.term == "QS");
+  CHECK_THAT(to_string(report), contains("QS explains 100% of the error, with chunks of 32"));
+}
+
+TEST_CASE("a rounded beta is named in f32, and is no mistake in bf16") {
+  const auto with_rounded_beta = [](DType type, InputKind kind) {
+    const Case c = generate({.tokens = 100, .dtype = type, .kind = kind, .seed = seed()});
+    Case theirs = c;
+    theirs.beta = Tensor(c.beta, DType::bf16);
+    return checked({c, exact_results(theirs, type)});
+  };
+  const InputKind kind = GENERATE(InputKind::ordinary, InputKind::reflecting_keys);
+  CHECK(with_rounded_beta(DType::f32, kind).diagnosis == "beta-in-bf16");
+  CHECK(with_rounded_beta(DType::bf16, kind).diagnosis.empty());
 }
 
 TEST_CASE("the chunk size of a mistake is found, or can be given") {

@@ -34,7 +34,9 @@ TEST_CASE("a correct kernel passes, having met all that it supports") {
     return Suspect{.chunk = 0}(c);
   };
   const KernelReport report = driven(kernel, {.supports = Support::everything(), .cases = 30});
-  CHECK(to_string(report) == "agrees on 30 cases\n");
+  INFO(to_string(report));
+  CHECK(report.ok);
+  CHECK(report.cases == 30);
   CHECK(met == std::set<std::string>{"", "qdelta", "gdn", "deltanet", "linear", "f64", "f32", "f16",
                                      "bf16", "x", "l2norm", "packed", "scale", "per key",
                                      "grouped"});
@@ -51,7 +53,7 @@ TEST_CASE("a kernel is given nothing that it does not support, even while shrink
   };
   const Support support{
       .rules = {Rule::gdn}, .key_dims = {8}, .value_dims = {6, 12}, .initial_state = false};
-  const KernelReport report = driven(kernel, {.supports = support, .seed = seed()});
+  const KernelReport report = driven(kernel, {.supports = support, .cases = 8, .seed = seed()});
   CHECK(kept_to_it);
   // Only the hard kinds of input find this one.
   CHECK(report.diagnosis == "non-finite");
@@ -59,13 +61,84 @@ TEST_CASE("a kernel is given nothing that it does not support, even while shrink
   CHECK(failing_case(report).v.shape() == Dims{1, 1, 1, 6});
 }
 
+Verdict verdict_on(const KernelReport& report, InputKind kind) {
+  const auto found = std::ranges::find(report.kinds, kind, &KindReport::kind);
+  REQUIRE(found != report.kinds.end());
+  return found->verdict();
+}
+
+TEST_CASE("each kind of input has its own verdict, and can be skipped") {
+  const Suspect kernel{"gate-sum-in-f32"};
+  KernelOptions options{.supports = {.key_dims = {4}, .value_dims = {4}}, .cases = 26};
+  const KernelReport report = driven(kernel, options);
+  CHECK(verdict_on(report, InputKind::ordinary) == Verdict::agrees);
+  CHECK(verdict_on(report, InputKind::fast_decay) == Verdict::agrees);
+  CHECK(verdict_on(report, InputKind::reset_gate) == Verdict::disagrees);
+  CHECK_THAT(to_string(report), contains("huge-gate           DISAGREES"));
+  options.supports.skip = {InputKind::reset_gate, InputKind::huge_gate, InputKind::extreme_gates};
+  CHECK(driven(kernel, options).ok);
+}
+
+TEST_CASE("a kind that cannot tell fails no kernel, unless it is all that is run") {
+  const Suspect kernel{.inverse = true};
+  KernelOptions options{.supports = {.dtypes = {DType::bf16}, .key_dims = {8}, .value_dims = {8}},
+                        .cases = 16};
+  const KernelReport report = driven(kernel, options);
+  CHECK(verdict_on(report, InputKind::reflecting_keys) == Verdict::cannot_tell);
+  CHECK(report.ok);
+  for (int kind = 0; kind <= static_cast<int>(InputKind::trailing_tokens); ++kind) {
+    options.supports.skip.push_back(static_cast<InputKind>(kind));
+  }
+  CHECK_THROWS_WITH(driven(kernel, options), contains("supports.skip"));
+  std::erase(options.supports.skip, InputKind::reflecting_keys);
+  options.cases = 2;
+  CHECK(driven(kernel, options).verdict() == Verdict::cannot_tell);
+}
+
+TEST_CASE("a kernel is given only the lengths that it takes, even while shrinking") {
+  std::set<Index> lengths;
+  const auto kernel = [&](const Case& c) {
+    const View bounds = c.cu_seqlens;
+    if (!bounds) lengths.insert(c.shape().tokens);
+    for (Index n = 1; n < bounds.size(); ++n)
+      lengths.insert(bounds.get<Index>(n) - bounds.get<Index>(n - 1));
+    return Suspect{"lambda-ignored", 0}(c);
+  };
+  const KernelReport report =
+      driven(kernel, {.supports = {.packed = true, .lengths = {48, 16}}, .cases = 8});
+  CHECK(lengths == std::set<Index>{16, 48});
+  CHECK(failing_case(report).shape().tokens == 16);
+  CHECK(report.original.at(0).error > 0.05);
+  CHECK_THAT(to_string(report), contains("before shrinking), tolerance"));
+}
+
+TEST_CASE("a kernel that reads past the last bound is caught, and one that refuses to is not") {
+  bool refuses = false;
+  const auto kernel = [&](Case c) {
+    const MutableView bounds = c.cu_seqlens.view();
+    if (bounds && bounds.get<Index>(bounds.size() - 1) < c.shape().tokens) {
+      if (refuses) throw std::runtime_error("cu_seqlens must end at T");
+      bounds.set(c.shape().tokens, bounds.size() - 1);
+    }
+    return Suspect{.chunk = 0}(c);
+  };
+  const KernelOptions options{.supports = {.key_dims = {4}, .value_dims = {4}, .packed = true},
+                              .cases = 30};
+  CHECK_THAT(driven(kernel, options).origin, contains("trailing-tokens"));
+  refuses = true;
+  const KernelReport report = driven(kernel, options);
+  CHECK(report.ok);
+  CHECK(verdict_on(report, InputKind::trailing_tokens) == Verdict::cannot_tell);
+}
+
 TEST_CASE("a failure shrinks to a small case file that fails in the same way") {
   const Scratch scratch;
   const std::string path = scratch / "shrunk.safetensors";
   Support support = Support::everything();
   support.dtypes = {GENERATE(DType::f32, DType::bf16)};
-  const KernelReport report = driven(Suspect{"transposed-gram", 32},
-                                     {.supports = support, .seed = seed(), .save_to = path});
+  const KernelReport report =
+      driven(Suspect{"transposed-gram", 32},
+             {.supports = support, .cases = 6, .seed = seed(), .save_to = path});
   const casefile::CaseFile file = casefile::load(path);
   INFO(to_string(report));
   CHECK(report.diagnosis == "transposed-gram");
@@ -101,9 +174,12 @@ TEST_CASE("saving follows a link, writes into a pipe, and leaves no draft") {
 }
 
 TEST_CASE("shrinking keeps what the mistake needs") {
-  KernelOptions options{.supports = {.key_dims = {4}, .value_dims = {4}}, .seed = seed()};
+  KernelOptions options{
+      .supports = {.key_dims = {4}, .value_dims = {4}}, .cases = 6, .seed = seed()};
   CHECK(failing_case(driven(Suspect{"state-not-carried", 16}, options)).shape().tokens == 17);
   options.supports.grouped_values = true;
+  options.supports.hard_inputs = false;
+  options.cases = 60;
   CHECK(failing_case(driven(Suspect{"wrong-head-map"}, options)).v.shape() == Dims{1, 1, 4, 4});
 }
 
@@ -133,7 +209,7 @@ TEST_CASE("options that leave nothing to run are refused") {
                     contains("supports.decays: expected one that gdn takes"));
   CHECK_THROWS_WITH(driven(kernel, {.supports = {.dtypes = {DType::i32}}}), contains("got i32"));
   CHECK_THROWS_WITH(driven(kernel, {.supports = {.key_dims = {0}}}), contains("supports.key_dims"));
-  CHECK_THROWS_WITH(driven(Suspect{"wrong-scale"}, {.save_to = "no/such/folder/case"}),
+  CHECK_THROWS_WITH(driven(Suspect{"wrong-scale"}, {.cases = 1, .save_to = "no/such/folder/case"}),
                     contains("cannot write no/such/folder/case"));
 }
 

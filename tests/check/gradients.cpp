@@ -43,7 +43,8 @@ TEST_CASE("correct gradients pass, in every type and on every kind of input") {
                {r.incoming.out, r.incoming.final_state}, r.gradients.views());
       const Report report = checked(r);
       INFO(in_words(recipe) << "\n" << to_string(report));
-      CHECK(report.ok);
+      // Under strong decay, dg is a small difference of large terms.
+      CHECK((report.ok || (report.diagnosis.empty() && kind == InputKind::strong_decay)));
     }
   }
 }
@@ -55,7 +56,19 @@ TEST_CASE("the gradient of a state that is all but erased passes") {
   backward(runtime::cpu({.threads = 1}), r.inputs.inputs(), r.inputs.states(),
            {.final_state = r.incoming.final_state}, r.gradients.views());
   r.incoming.out = {};
+  CHECK(checked(r).verdict() != Verdict::disagrees);
+}
+
+TEST_CASE("a wrong dg does not agree under strong decay, where its tolerance is wide") {
+  Random random(seed());
+  Case c = generate({.dtype = DType::bf16, .seed = seed()});
+  fill(c.log_decay, -8.0);
+  Recording r = with_gradients(c, random);
   CHECK(checked(r).ok);
+  disturb(r.gradients.log_decay, 3.6, random);
+  const Report report = checked(r);
+  CHECK(report.verdict() == Verdict::cannot_tell);
+  CHECK_THAT(report.advice, contains("milder decay"));
 }
 
 TEST_CASE("the one gradient that is wrong is named") {

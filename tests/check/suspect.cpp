@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
+#include <sstream>
 #include <vector>
 
 namespace qdelta::test {
@@ -17,6 +19,13 @@ struct Grid {
   std::vector<Real> values;
 };
 
+std::set<std::string> split(const std::string& names) {
+  std::set<std::string> all;
+  std::istringstream in(names);
+  for (std::string name; std::getline(in, name, '+');) all.insert(name);
+  return all;
+}
+
 /// One output head, through every sequence.
 template <class Real>
 class SuspectHead {
@@ -29,7 +38,9 @@ class SuspectHead {
   }
 
  private:
-  [[nodiscard]] bool has(const char* bug) const { return suspect_.bug == bug; }
+  [[nodiscard]] bool has(const char* bug) const {
+    return (in_last_chunk_ || !suspect_.last_chunk_only) && bugs_.contains(bug);
+  }
 
   [[nodiscard]] Index serving(Index head, Index many, Index few) const {
     return (c_.head_map == HeadMap::tiled) != has("wrong-head-map") ? head % few
@@ -51,6 +62,7 @@ class SuspectHead {
     const Index size = std::max<Index>(suspect_.chunk, 1);
     for (Index t = begin; t < end; t += size) {
       const Index count = std::min(size, end - t);
+      in_last_chunk_ = t + count == end;
       if (has("tail-dropped") && count < size) break;
       if (has("state-not-carried") && t > begin) state_ = {keys_, values_};
       load_tokens(t, count, begin);
@@ -178,9 +190,9 @@ class SuspectHead {
     const bool ratios = !has("missing-ratios-in-solve");
     const bool swapped = has("transposed-gram");
     for (Index i = 0; i < count; ++i) {
-      for (Index m = 0; m < i; ++m) {
-        const Real a =
-            sign * beta_(i, 0) * score(swapped ? k_ : x_, swapped ? x_ : k_, i, m, ratios);
+      for (Index m = has("inverse-cut-short") ? i / 8 * 8 : 0; m < i; ++m) {
+        const Real a = sign * beta_(has("a-beta-index") ? m : i, 0) *
+                       score(swapped ? k_ : x_, swapped ? x_ : k_, i, m, ratios);
         for (Index j = 0; j < right.columns; ++j) right(i, j) -= a * right(m, j);
       }
     }
@@ -209,6 +221,8 @@ class SuspectHead {
     Grid<Real> z = writes(count);
     for (Real& value : z.values) value = factor(value);
     Grid<Real> out = from_state(q_, count);
+    for (Real& value : out.values)
+      value *= has("qs-scale-missing") ? 1 / scale_ : (has("qs-too-small") ? Real(0.8) : 1);
     const bool ratios = !has("missing-decay-ratios");
     const Index diagonal = has("read-before-write") ? 0 : 1;
     const MutableView target = results_.out;
@@ -221,7 +235,9 @@ class SuspectHead {
     }
     for (Index d = 0; d < keys_; ++d) {
       const double total = sums_(count - 1, d);
-      for (Index j = 0; j < values_; ++j) state_(d, j) *= std::exp(Real(total));
+      const double carried =
+          has("carry-decay-index") ? sums_(std::max<Index>(count - 2, 0), d) : total;
+      for (Index j = 0; j < values_; ++j) state_(d, j) *= std::exp(Real(carried));
       for (Index m = 0; m < count; ++m) {
         const Real key = factor(k_(m, d) * std::exp(Real(total - sums_(m, d))));
         for (Index j = 0; j < values_; ++j) state_(d, j) += key * z(m, j);
@@ -230,6 +246,8 @@ class SuspectHead {
   }
 
   const Suspect& suspect_;
+  std::set<std::string> bugs_ = split(suspect_.bug);
+  bool in_last_chunk_ = false;
   const Case& c_;
   Shape s_;
   Index head_;

@@ -9,9 +9,10 @@
 namespace qdelta::test {
 
 struct Suspect {
-  std::string bug{};     ///< none if empty
+  std::string bug{};     ///< none if empty; several are joined by "+"
   Index chunk = 64;      ///< 0 for the token loop
   bool inverse = false;  ///< forms (I + A)⁻¹ and rounds it, instead of substituting
+  bool last_chunk_only = false;
 
   /// Sums in float, or in double for f64 input. In a chunk, factors are rounded to the type of v.
   Results operator()(const Case& c) const;

@@ -21,6 +21,12 @@ Results on_cpu(const Case& c, const Options& options) {
   return results;
 }
 
+void expect_no_disagreement(const Recording& recording) {
+  const Report report = checked(recording);
+  INFO(to_string(report));
+  CHECK(report.verdict() != Verdict::disagrees);
+}
+
 void expect_agreement(const Recording& recording) {
   const Report report = checked(recording);
   INFO(to_string(report));
@@ -41,7 +47,9 @@ TEST_CASE("correct kernels pass, in every type and on every kind of input") {
       recipe.kind = kind;
       INFO(in_words(recipe));
       const Case c = generate(recipe);
-      expect_agreement({c, Suspect{.chunk = random.pick<Index>({0, 16, 32, 64})}(c)});
+      const bool hopeless = kind == InputKind::reflecting_keys && size_of(type) == 2;
+      (hopeless ? expect_no_disagreement
+                : expect_agreement)({c, Suspect{.chunk = random.pick<Index>({0, 16, 32, 64})}(c)});
       expect_agreement({c, on_cpu(c, {random.pick({Method::recurrent, Method::chunked})})});
     }
   }
@@ -64,7 +72,7 @@ TEST_CASE("correct results pass at the smallest sizes, where terms cancel") {
                         .seed = random.bits()};
     INFO(in_words(recipe));
     const Case c = generate(recipe);
-    expect_agreement({c, Suspect{.chunk = 2}(c)});
+    expect_no_disagreement({c, Suspect{.chunk = 2}(c)});
   }
 }
 
@@ -79,7 +87,7 @@ TEST_CASE("the rounding of a single token is not taken for a mistake") {
                              .l2norm = true,
                              .dtype = DType::bf16,
                              .seed = random.bits()});
-    expect_agreement({c, Suspect{.chunk = 0}(c)});
+    expect_no_disagreement({c, Suspect{.chunk = 0}(c)});
   }
 }
 
@@ -175,10 +183,54 @@ TEST_CASE("a NaN in the input excuses only what comes after it") {
   Case c = generate({.seed = seed()});
   c.v.view().set(kNan, 0, 40, 1, 3);
   Recording r{c, on_cpu(c, {})};
-  expect_agreement(r);
-  CHECK_THAT(to_string(checked(r)), contains("24 of 128 rows of o are not judged"));
+  CHECK(checked(r).verdict() == Verdict::cannot_tell);
+  CHECK_THAT(checked(r).reason, contains("24 of 128 rows of o are not judged"));
   r.results.out.view().set(kNan, 0, 39, 1, 3);
   CHECK(checked(r).diagnosis == "non-finite");
+}
+
+TEST_CASE("a NaN in one query excuses no other token") {
+  Random random(seed());
+  Case c = generate({.rule = Rule::gdn, .seed = seed()});
+  c.q.view().set(kNan, 0, 0, 1, 3);
+  Recording r{c, exact_results(c, DType::f32)};
+  CHECK_THAT(checked(r).reason, contains("1 of 128 rows of o are not judged"));
+  disturb(r.results.out.view().slice(1, 9, 10).slice(2, 1, 2), 1e-3, random);
+  CHECK(checked(r).diagnosis == "unknown");
+}
+
+TEST_CASE("a state that grows hides no earlier token, and names no mistake for noise") {
+  Random random(seed());
+  Case c = generate(
+      {.rule = Rule::gdn, .tokens = 32, .key_dim = 64, .dtype = DType::bf16, .seed = seed()});
+  c.k = random.normal(c.k.shape(), DType::bf16);
+  Recording r{c, {.out = on_cpu(c, {}).out}};
+  expect_agreement(r);
+  fill(r.results.out.view().slice(1, 20, 21), 0.0);
+  CHECK_FALSE(checked(r).ok);
+  fill(r.results.out.view().slice(1, 0, 24), 0.0);
+  CHECK(checked(r).diagnosis == "unknown");
+  r.results.out = random.normal(r.results.out.shape(), DType::bf16);
+  CHECK(checked(r).diagnosis == "unknown");
+}
+
+TEST_CASE("a large error within a wide tolerance cannot be told from rounding") {
+  Random random(seed());
+  const Case c =
+      generate({.tokens = 131, .dtype = DType::bf16, .kind = InputKind::reflecting_keys});
+  Recording r{c, exact_results(c, DType::bf16)};
+  expect_agreement(r);
+  disturb(r.results.out.view().slice(1, 64, 131), 0.1, random);
+  const Report report = checked(r);
+  CHECK(report.verdict() == Verdict::cannot_tell);
+  CHECK(report.tensors[0].verdict() == Verdict::cannot_tell);
+  CHECK_THAT(to_string(report), contains("CANNOT TELL") && contains("the same call in f32"));
+}
+
+TEST_CASE("results that are all zero show nothing") {
+  Case c = generate({.initial_state = false, .seed = seed()});
+  fill(c.v, 0.0);
+  CHECK(checked({c, c.blank_results(DType::f32, DType::f32)}).verdict() == Verdict::cannot_tell);
 }
 
 TEST_CASE("a state that outgrows its type may overflow, but may not stay small") {
@@ -186,7 +238,8 @@ TEST_CASE("a state that outgrows its type may overflow, but may not stay small")
   Case c = generate({.tokens = 400, .key_dim = 4, .value_dim = 4, .dtype = type, .seed = seed()});
   const Tensor tame = exact_results(c, type).final_state;
   fill(c.log_decay, 2.5);
-  expect_agreement({c, on_cpu(c, {GENERATE(Method::recurrent, Method::chunked)})});
+  const Results results = on_cpu(c, {GENERATE(Method::recurrent, Method::chunked)});
+  CHECK(checked({c, results}).verdict() == Verdict::cannot_tell);
   CHECK_FALSE(checked({c, {.final_state = tame}}).ok);
 }
 

@@ -1,5 +1,6 @@
 // qdelta check.
 #include <algorithm>
+#include <limits>
 
 #include "casefile/casefile.hpp"
 #include "cli/program.hpp"
@@ -40,6 +41,36 @@ TEST_CASE("check judges each file, and exits by the gravest") {
   CHECK_THAT(json.out,
              contains(R"(a \"wrong\"\none", "ok": false, "diagnosis": "wrong-head-map")"));
   CHECK_THAT(json.out, contains(R"({"tensor": "o", "token": 0, "head": 1, "sequence": 0,)"));
+}
+
+TEST_CASE("a check that cannot tell exits with 3, unless another file disagrees") {
+  const Scratch scratch;
+  Case c = generate({.rule = Rule::gdn, .tokens = 20, .seed = seed()});
+  Case scaled = c;
+  scaled.scale = 2;
+  const std::string wrong = saved_for_check(scratch / "wrong", c, scaled);
+  c.q.view().set(std::numeric_limits<double>::quiet_NaN(), 0, 3, 0, 0);
+  const std::string unsure = saved_for_check(scratch / "unsure", c, c);
+  const Outcome outcome = run_program({"check", "--json", unsure});
+  CHECK(outcome.code == 3);
+  CHECK_THAT(outcome.out,
+             contains(R"("ok": false, "diagnosis": null)") &&
+                 contains(R"("verdict": "cannot tell", "term": null, "reason": "1 of)"));
+  CHECK(run_program({"check", wrong, unsure}).code == 1);
+  CHECK(run_program({"verify", unsure}).code == 3);
+}
+
+TEST_CASE("verify takes inputs alone, and holds both methods to the tolerance") {
+  const Scratch scratch;
+  casefile::save(scratch / "in", {generate({.lengths = {70, 0, 3}, .seed = seed()})});
+  const Outcome text = run_program({"verify", scratch / "in", "--chunk", "16", "--threads", "2"});
+  CHECK(text.code == 0);
+  CHECK_THAT(text.out, contains("chunked against the reference: agrees"));
+  const Outcome json = run_program({"verify", scratch / "in", "--json", "--tolerance", "1e-12"});
+  CHECK(json.code == 1);
+  CHECK_THAT(json.out,
+             contains(R"("ok": false, "verdict": "disagrees")") && contains(R"("apart": {"o")"));
+  CHECK(run_program({"verify", scratch / "in", "--variant", "transposed-gram"}).code == 2);
 }
 
 TEST_CASE("a verdict that cannot be printed is a failure") {

@@ -39,6 +39,7 @@ TEST_CASE("each command is listed, and its help has its flags") {
       {"run", "-o, --output --method --chunk --threads --device --repeat" + of_case},
       {"check", "--json --chunk" + of_case},
       {"explain", "--method --chunk --threads --device" + of_case},
+      {"verify", "--json --chunk --device --threads" + of_case},
       {"inspect", "--csv --energy-csv" + of_case},
       {"writes", "-o, --output --write --last --max-size" + of_case},
       {"demo", "--threads --device"},

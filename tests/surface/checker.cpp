@@ -15,7 +15,8 @@ TEST_CASE("the fields of cases") {
       .next<std::optional<double>>({&C::scale})
       .next<bool>(&C::l2norm, false)
       .next<HeadMap>(&C::head_map, HeadMap::interleaved)
-      .next<StateLayout>(&C::state_layout, StateLayout::kv);
+      .next<StateLayout>(&C::state_layout, StateLayout::kv)
+      .next<bool>(&C::strided, false);
   Fields<Results>().next<Tensor>({&Results::out, &Results::final_state});
   using G = Gradients;
   Fields<G>().next<Tensor>(
@@ -61,7 +62,9 @@ TEST_CASE("the fields of the checker's options") {
   Fields<CheckOptions>()
       .next<std::optional<double>>({&CheckOptions::tolerance})
       .next<Index>(&CheckOptions::chunk, 0)
-      .next<bool>(&CheckOptions::transposed_gram, false);
+      .next<bool>(&CheckOptions::transposed_gram, false)
+      .next<int>(&CheckOptions::threads, 0)
+      .next<std::function<void(Index, Index)>>({&CheckOptions::progress});
   using S = Support;
   Fields<S>()
       .next<std::vector<Rule>>(&S::rules, {Rule::qdelta})
@@ -78,7 +81,10 @@ TEST_CASE("the fields of the checker's options") {
       .next<bool>(&S::grouped_values, false)
       .next<bool>(&S::grouped_queries, false)
       .next<bool>(&S::x, false)
-      .next<bool>(&S::hard_inputs, true);
+      .next<bool>(&S::hard_inputs, true)
+      .next<bool>(&S::strided, false)
+      .next<std::vector<InputKind>>(&S::skip, {})
+      .next<std::vector<Index>>(&S::lengths, {});
   using O = KernelOptions;
   Fields<O>()
       .next<Support>({&O::supports})
@@ -99,7 +105,8 @@ TEST_CASE("the fields of reports") {
       .next<std::string>({&Comparison::tensor})
       .next<bool>(&Comparison::ok, true)
       .next<double>({&Comparison::error, &Comparison::tolerance})
-      .next<std::optional<Location>>({&Comparison::first_bad});
+      .next<std::optional<Location>>({&Comparison::first_bad})
+      .next<bool>(&Comparison::conclusive, true);
   using R = Report;
   Fields<R>()
       .next<bool>(&R::ok, true)
@@ -107,12 +114,18 @@ TEST_CASE("the fields of reports") {
       .next<Index>(&R::chunk, 0)
       .next<std::string>({&R::pattern})
       .next<std::vector<Comparison>>({&R::tensors})
-      .next<std::vector<std::string>>({&R::notes});
+      .next<std::vector<std::string>>({&R::notes})
+      .next<std::string>({&R::term, &R::reason, &R::advice});
   static_assert(std::derived_from<KernelReport, Report>);
   Fields<KernelReport>(sizeof(Report))
       .next<Index>(&KernelReport::cases, 0)
       .next<std::string>({&KernelReport::origin})
-      .next<std::optional<Recording>>({&KernelReport::failure});
+      .next<std::optional<Recording>>({&KernelReport::failure})
+      .next<std::vector<Comparison>>({&KernelReport::original})
+      .next<std::vector<KindReport>>({&KernelReport::kinds});
+  Fields<Stages>().next<Tensor>(
+      {&Stages::a, &Stages::t, &Stages::w, &Stages::u, &Stages::p, &Stages::states, &Stages::z});
+  CHECK(names_of<Verdict>(3) == "agrees disagrees cannot tell");
 }
 
 [[maybe_unused]] void pin_cases(const Case& c, Results& results, Gradients& gradients,
@@ -149,6 +162,10 @@ TEST_CASE("the fields of reports") {
   PIN_CALL(Report, check(recording, CheckOptions()));
   PIN_CALL(KernelReport, check(kernel));
   PIN_CALL(KernelReport, check(kernel, {.supports = Support::everything()}));
+  PIN_CALL(Verdict, report.verdict());
+  PIN_CALL(Verification, verify(Reference{}, to_case(recording.inputs.inputs(), States())));
+  PIN_CALL(Verification, verify(recording.inputs, Results(), Results(), CheckOptions()));
+  PIN_CALL(Report, check_stages(recording.inputs, stages(recording.inputs, 64), CheckOptions()));
   PIN_CALL(void, save("path", recording));
   PIN_CALL(void, save(std::filesystem::path(), recording, CheckOptions()));
   PIN_CALL(bool, static_cast<bool>(report));

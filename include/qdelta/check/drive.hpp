@@ -1,7 +1,11 @@
 // Checks a kernel by running it.
 #pragma once
 
+#include <cmath>
 #include <exception>
+#include <map>
+#include <optional>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -46,32 +50,79 @@ inline Results draw_incoming(const Case& c, Random& random) {
                         type == DType::f64 ? type : DType::f32)};
 }
 
-/// Replaces a report's failure by smaller ones with the same diagnosis.
+/// A kernel may say that it does not take these layouts. Only a wrong result is a fault.
+inline Report allowing_refusal(Report report, InputKind kind) {
+  const bool optional = kind == InputKind::strided || kind == InputKind::trailing_tokens;
+  if (!optional || report.diagnosis != kException.name) return report;
+  return {.ok = false,
+          .reason = "the kernel refuses it: " + report.notes.front(),
+          .advice = "skip this kind"};
+}
+
+inline void add_case(KindReport& kind, const Report& report) {
+  ++kind.cases;
+  if (report.ok) ++kind.agreed;
+  if (!report.ok) kind.example = report;
+  for (const Comparison& tensor : report.tensors) kind.error = std::fmax(kind.error, tensor.error);
+}
+
+/// Replaces a report's failure by smaller ones with the same diagnosis. What the smallest case
+/// says of the cause would mislead: a few tokens show no pattern, fit any chunk size, and may
+/// have a small error. So only the tensors' verdicts are its own.
 inline void shrink_failure(const Kernel& kernel, const KernelOptions& options,
-                           KernelReport& report) {
-  const Report first = report;
+                           const Recording& failure, KernelReport& report) {
+  report.failure = failure;
+  report.original = report.tensors;
+  const Comparison* wrong = report.first_wrong();
+  // An error with no name may be another one altogether, once it is much smaller.
+  const double least =
+      wrong != nullptr && report.diagnosis == kUnknown.name ? wrong->error / 30 : 0;
   const auto fails_alike = [&](const Recording& smaller) {
     Recording r = smaller;
     Report verdict = try_kernel(kernel, options, r);
-    if (verdict.diagnosis != first.diagnosis) return false;
-    static_cast<Report&>(report) = std::move(verdict);
+    if (verdict.diagnosis != report.diagnosis) return false;
+    const Comparison* still_wrong = verdict.first_wrong();
+    if (still_wrong != nullptr && still_wrong->error < least) return false;
+    report.tensors = std::move(verdict.tensors);
     report.failure = std::move(r);
     return true;
   };
-  const Recording start{.inputs = report.failure->inputs, .incoming = report.failure->incoming};
-  Shrinker(start, options.supports, fails_alike).run();
-  // A few tokens show no pattern, and fit any chunk size.
-  if (!first.pattern.empty()) report.pattern = first.pattern + " (before shrinking)";
-  if (first.chunk == 0) return;
-  report.chunk = first.chunk;
-  report.explanation = first.explanation;
-  report.option = first.option;
+  Shrinker({.inputs = failure.inputs, .incoming = failure.incoming}, options.supports, fails_alike)
+      .run();
+  if (!report.pattern.empty()) report.pattern += " (before shrinking)";
+}
+
+/// For a kernel that disagreed nowhere. It agrees if it did so on most cases.
+inline void conclude(KernelReport& report, const std::set<std::string>& absent) {
+  Index agreed = 0;
+  for (const KindReport& kind : report.kinds) agreed += kind.agreed;
+  for (const KindReport& kind : report.kinds) {
+    if (2 * agreed > report.cases || kind.example.ok) continue;
+    set_cannot_tell(report, kind.example.reason, kind.example.advice);
+  }
+  std::string names;
+  for (const std::string& name : absent) append_clause(names, name, ", ");
+  if (!names.empty()) report.notes.push_back("not judged where the kernel gives none: " + names);
+}
+
+/// Adds the names of the results that a case has, but the kernel did not give.
+inline void add_absent(std::set<std::string>& names, const Recording& r, bool with_gradients) {
+  const Results all{Tensor({1}), Tensor({1})};
+  const Gradients wanted = with_gradients ? r.inputs.blank_gradients(DType::f16) : Gradients{};
+  StoredCall possible(r.inputs, all, all, wanted);
+  StoredCall given(r.inputs, r.results, r.incoming, r.gradients);
+  for_each_tensor(
+      [&](const Argument& argument, const Tensor& could, const Tensor& did) {
+        if (argument.is(kWritten) && could && !did) names.insert(argument.file);
+      },
+      possible, given);
 }
 
 }  // namespace detail::checker
 
-/// Runs `kernel` on seeded cases of many shapes and kinds, within what it is said to support,
-/// until one fails. That one is shrunk, and saved if `options.save_to` names a file.
+/// Runs `kernel` on seeded cases of many shapes and kinds, within what it is said to support, and
+/// gives a verdict for each kind. The first failure is shrunk, and saved if `options.save_to`
+/// names a file.
 inline KernelReport check(const Kernel& kernel, const KernelOptions& options = {}) {
   namespace checker = detail::checker;
   if (!kernel) throw Error("kernel", "something to call", "an empty function");
@@ -79,19 +130,33 @@ inline KernelReport check(const Kernel& kernel, const KernelOptions& options = {
   checker::require_valid(options.check);
   checker::Plan plan(options);
   KernelReport report;
-  while (report.cases < options.cases) {
+  std::map<InputKind, KindReport> kinds;
+  std::set<std::string> absent;
+  std::optional<Recording> failure;
+  for (Index drawn = 0; drawn < options.cases; ++drawn) {
     Recording r{.inputs = plan.next()};
     if (options.backward) r.incoming = checker::draw_incoming(r.inputs, plan.random());
-    Report verdict = checker::try_kernel(kernel, options, r);
+    KindReport& kind = kinds.try_emplace(plan.kind(), KindReport{plan.kind()}).first->second;
+    if (kind.verdict() == Verdict::disagrees) continue;
+    const Report verdict =
+        checker::allowing_refusal(checker::try_kernel(kernel, options, r), plan.kind());
     ++report.cases;
-    if (verdict.ok) continue;
-    report = {std::move(verdict), report.cases, plan.describe(r.inputs), r};
-    checker::shrink_failure(kernel, options, report);
-    if (!options.save_to.empty()) {
-      save(options.save_to, *report.failure, options.check);
-      report.notes.push_back("the case is saved as " + options.save_to);
-    }
-    break;
+    checker::add_case(kind, verdict);
+    if (verdict.ok) checker::add_absent(absent, r, bool(options.backward));
+    if (failure || verdict.verdict() != Verdict::disagrees) continue;
+    static_cast<Report&>(report) = verdict;
+    report.origin = plan.describe(r.inputs);
+    failure = std::move(r);
+  }
+  for (auto& entry : kinds) report.kinds.push_back(std::move(entry.second));
+  if (!failure) {
+    checker::conclude(report, absent);
+    return report;
+  }
+  checker::shrink_failure(kernel, options, *failure, report);
+  if (report.failure && !options.save_to.empty()) {
+    save(options.save_to, *report.failure, options.check);
+    report.notes.push_back("the case is saved as " + options.save_to);
   }
   return report;
 }

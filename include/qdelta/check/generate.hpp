@@ -12,7 +12,7 @@
 
 namespace qdelta {
 
-/// The values of a generated case. Kinds of shape (tails, empty sequences) are in `Recipe`.
+/// What is special about a generated case.
 enum class InputKind : std::uint8_t {
   ordinary,         ///< unit q and k, β and λ in (0, 1), mild decay
   reset_gate,       ///< g = −∞ here and there
@@ -24,19 +24,38 @@ enum class InputKind : std::uint8_t {
   long_keys,        ///< repeated keys of norm 2.5, held stable by strong decay
   query_near_key,   ///< q ≈ k, so that kᵀx nears 1 + λ
   tiny_and_padded,  ///< with l2norm: some q and k are tiny, and some tokens all zero
+
+  correlated_keys,  ///< keys with cosines near 0.9, and a decay rate for each head, as in training
+  fast_decay,       ///< g from −5 to −2 throughout, so that a chunk's decay underflows f32
+  large_state,      ///< a state with entries beyond the range of f16
+  extreme_gates,    ///< what saturated raw gates give: g of 0 or −1e4, β and λ of 0 or 1
+
+  // Kinds of shape, which `check` gives to a kernel. Their values are ordinary.
+  strided,          ///< `Case::strided`
+  empty_sequences,  ///< packed sequences, some of no tokens
+  one_token_last,   ///< packed sequences, the last of one token
+  trailing_tokens,  ///< tokens of NaN after the last packed sequence
 };
 
+/// The kinds of values whose results every floating type can hold.
 inline constexpr std::array kInputKinds = {InputKind::ordinary,        InputKind::reset_gate,
                                            InputKind::huge_gate,       InputKind::strong_decay,
                                            InputKind::tiny_decay,      InputKind::identical_keys,
                                            InputKind::reflecting_keys, InputKind::long_keys,
                                            InputKind::query_near_key,  InputKind::tiny_and_padded};
 
+namespace detail {
+
+inline constexpr std::array kKindNames = {
+    "ordinary",        "reset-gate",      "huge-gate",      "strong-decay",   "tiny-decay",
+    "identical-keys",  "reflecting-keys", "long-keys",      "query-near-key", "tiny-and-padded",
+    "correlated-keys", "fast-decay",      "large-state",    "extreme-gates",  "strided",
+    "empty-sequences", "one-token-last",  "trailing-tokens"};
+
+}  // namespace detail
+
 constexpr const char* name_of(InputKind kind) {
-  constexpr const char* kNames[] = {
-      "ordinary",       "reset-gate",      "huge-gate", "strong-decay",   "tiny-decay",
-      "identical-keys", "reflecting-keys", "long-keys", "query-near-key", "tiny-and-padded"};
-  return kNames[static_cast<int>(kind)];
+  return detail::kKindNames[static_cast<std::size_t>(kind)];
 }
 
 /// Everything that decides a generated case.
@@ -113,6 +132,8 @@ inline double draw_log_decay(InputKind kind, Random& random) {
     case InputKind::huge_gate: return random.chance(0.06) ? -1e6 : mild;
     case InputKind::strong_decay: return random.uniform(-80, 0);
     case InputKind::long_keys: return random.uniform(-4, -2);
+    case InputKind::fast_decay: return random.uniform(-5, -2);
+    case InputKind::extreme_gates: return random.pick({mild, mild, 0.0, 0.0, -1e-30, -100.0, -1e4});
     case InputKind::tiny_decay:
     case InputKind::identical_keys:
     case InputKind::reflecting_keys: return random.uniform(-2e-6, 0);
@@ -133,6 +154,34 @@ inline void shrink_and_pad(Case& c, Random& random) {
   }
 }
 
+/// Each key is that of its head's first token, plus a third as much of its own.
+inline void correlate(Tensor& keys) {
+  Tensor first = keys;
+  repeat_first_token(first);
+  move_near(keys, first, 0.3, HeadMap::interleaved);
+}
+
+/// As trained heads have them: the first keeps nearly all, the others decay at rates up to 4.
+inline void set_rates_by_head(Tensor& log_decay, Random& random) {
+  const MutableView all = log_decay;
+  for (Index head = 0; head < all.shape[2]; ++head) {
+    const double rate = head == 0 ? 1e-3 : std::exp(random.uniform(-5, 1.4));
+    const Dims shape = all.slice(2, head, head + 1).shape;
+    copy(random.uniform(shape, -2 * rate, 0), all.slice(2, head, head + 1));
+  }
+}
+
+/// Few entries are large, so that outputs still fit f16. Without an initial state, v makes them.
+inline void enlarge_state(Case& c, DType type, Random& random) {
+  if (!c.initial_state) {
+    for (double& value : c.v.elements<double>()) value *= type == DType::f16 ? 1e3 : 1e6;
+    return;
+  }
+  for (double& value : c.initial_state.elements<double>()) {
+    value = random.chance(0.01) ? std::copysign(1e5, value) : 1e3 * value;
+  }
+}
+
 inline void draw_vectors(Case& c, const Recipe& r, Index batch, Index tokens, Random& random) {
   c.q = random.normal({batch, tokens, r.query_heads, r.key_dim});
   c.k = random.normal({batch, tokens, r.key_heads, r.key_dim});
@@ -140,6 +189,7 @@ inline void draw_vectors(Case& c, const Recipe& r, Index batch, Index tokens, Ra
   const bool repeated = r.kind == InputKind::identical_keys ||
                         r.kind == InputKind::reflecting_keys || r.kind == InputKind::long_keys;
   if (repeated) repeat_first_token(c.k);
+  if (r.kind == InputKind::correlated_keys) correlate(c.k);
   if (r.kind == InputKind::query_near_key) move_near(c.q, c.k, 0.05, r.head_map);
   set_row_norms(c.q, 1);
   set_row_norms(c.k, 1);
@@ -162,6 +212,7 @@ inline void draw_gates(Case& c, const Recipe& r, const Dims& per_head, Random& r
     c.log_decay =
         Tensor(r.decay == Decay::per_key ? per_head.with(3, r.key_dim) : per_head, DType::f64);
     for (double& g : c.log_decay.elements<double>()) g = draw_log_decay(r.kind, random);
+    if (r.kind == InputKind::correlated_keys) set_rates_by_head(c.log_decay, random);
   }
   if (r.rule == Rule::linear && r.x_heads == 0) return;
   c.beta = random.uniform(per_head, r.kind == InputKind::identical_keys ? 0.9 : 0.05, 1.0);
@@ -169,6 +220,13 @@ inline void draw_gates(Case& c, const Recipe& r, const Dims& per_head, Random& r
   if (r.kind == InputKind::reflecting_keys) {
     fill(c.beta, 1.99);
     fill(c.lambda, 0.0);
+  }
+  for (Tensor* gate : {&c.beta, &c.lambda}) {
+    if (r.kind != InputKind::extreme_gates || !*gate) continue;
+    for (double& value : gate->elements<double>()) value = random.pick({value, value, 0.0, 1.0});
+    // Whole chunks of one head write nothing.
+    const Index tokens = per_head[1];
+    fill(gate->view().slice(1, min_of(64, tokens), min_of(128, tokens)).slice(2, 0, 1), 0.0);
   }
 }
 
@@ -192,6 +250,7 @@ inline Case generate(const Recipe& recipe) {
   detail::draw_gates(c, r, {r.batch, r.tokens, r.value_heads}, random);
   detail::draw_vectors(c, r, r.batch, r.tokens, random);
   if (r.initial_state) c.initial_state = random.normal(state_shape(c.shape(), r.state_layout));
+  if (r.kind == InputKind::large_state) detail::enlarge_state(c, r.dtype, random);
 
   for (Tensor* tensor : {&c.q, &c.k, &c.v, &c.x}) *tensor = Tensor(*tensor, r.dtype);
   for (Tensor* tensor : {&c.log_decay, &c.beta, &c.lambda, &c.initial_state}) {

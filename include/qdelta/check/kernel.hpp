@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "qdelta/check/generate.hpp"
 #include "qdelta/check/report.hpp"
 
 namespace qdelta {
@@ -17,7 +18,7 @@ using Kernel = std::function<Results(const Case&)>;
 /// The gradients of a case's inputs, from those of its results. Absent ones are not judged.
 using BackwardKernel = std::function<Gradients(const Case&, const Results& incoming)>;
 
-/// What a kernel takes. It is given nothing else. Any batch size and length are assumed.
+/// What a kernel takes. It is given nothing else. Any batch size is assumed.
 struct Support {
   std::vector<Rule> rules{Rule::qdelta};
   std::vector<Decay> decays{Decay::per_head};  ///< DeltaNet never has one, and GDN always
@@ -29,11 +30,14 @@ struct Support {
   bool initial_state = true;  ///< some cases have one, and some do not
   bool scale = false;         ///< other than K^-½
   bool l2norm = false;
-  bool packed = false;           ///< cu_seqlens, with empty sequences among them
-  bool grouped_values = false;   ///< value heads that share a query and key head
-  bool grouped_queries = false;  ///< query heads that share a state
-  bool x = false;                ///< the caller's own x
-  bool hard_inputs = true;       ///< every `InputKind`, and not only ordinary ones
+  bool packed = false;            ///< cu_seqlens, with empty sequences among them
+  bool grouped_values = false;    ///< value heads that share a query and key head
+  bool grouped_queries = false;   ///< query heads that share a state
+  bool x = false;                 ///< the caller's own x
+  bool hard_inputs = true;        ///< every `InputKind`, and not only ordinary ones
+  bool strided = false;           ///< it heeds `Case::strided`
+  std::vector<InputKind> skip{};  ///< kinds of input to leave out
+  std::vector<Index> lengths{};   ///< that a sequence may have; any if empty
 
   /// All that `forward` takes.
   static Support everything() {
@@ -60,19 +64,58 @@ struct KernelOptions {
   CheckOptions check{};
 };
 
-/// The report on the first case that failed, after shrinking it.
-struct KernelReport : Report {
-  Index cases = 0;                     ///< how many were run, a failed one included
-  std::string origin{};                ///< the generated case that failed, in words
-  std::optional<Recording> failure{};  ///< the smallest case found that fails in the same way
+/// What a kernel made of one kind of input.
+struct KindReport {
+  InputKind kind = InputKind::ordinary;
+  Index cases = 0;
+  Index agreed = 0;
+  double error = 0;  ///< the largest relative error of any tensor
+  Report example{};  ///< on the case that disagreed, or else on one that could not tell
+
+  /// A kind agrees if most of its cases do, and none disagrees.
+  [[nodiscard]] Verdict verdict() const {
+    if (example.verdict() == Verdict::disagrees) return Verdict::disagrees;
+    return 2 * agreed > cases ? Verdict::agrees : Verdict::cannot_tell;
+  }
 };
 
+/// The report on the first case that failed, after shrinking it, and a verdict for each kind.
+struct KernelReport : Report {
+  Index cases = 0;                     ///< how many were run, failed ones included
+  std::string origin{};                ///< the generated case that failed, in words
+  std::optional<Recording> failure{};  ///< the smallest case found that fails in the same way
+  std::vector<Comparison> original{};  ///< the tensors of the generated case, before shrinking
+  std::vector<KindReport> kinds{};     ///< those that were run
+};
+
+inline std::string to_string(const KindReport& report) {
+  const Verdict verdict = report.verdict();
+  const std::string details[] = {"", report.example.diagnosis, report.example.reason};
+  std::string line =
+      detail::padded(verdict == Verdict::disagrees ? "DISAGREES" : name_of(verdict), 13) +
+      detail::padded(std::to_string(report.agreed) + " of " + std::to_string(report.cases), 10) +
+      detail::padded(detail::printed("%.1e", report.error), 9) + details[static_cast<int>(verdict)];
+  line.erase(line.find_last_not_of(' ') + 1);
+  return detail::labelled(name_of(report.kind), line);
+}
+
 inline std::string to_string(const KernelReport& report) {
-  if (!report.failure) return "agrees on " + std::to_string(report.cases) + " cases\n";
-  const Case& small = report.failure->inputs;
-  return to_string(static_cast<const Report&>(report)) + "  found in case " +
-         std::to_string(report.cases) + ": " + report.origin + "\n  shrunk to q " +
-         to_string(small.q.shape()) + ", v " + to_string(small.v.shape()) + "\n";
+  std::string text = detail::report_text(report, report.original);
+  if (report.ok) {
+    Index agreed = 0;
+    for (const KindReport& kind : report.kinds) agreed += kind.agreed;
+    const std::string some = agreed < report.cases ? std::to_string(agreed) + " of " : "";
+    text.insert(text.find('\n'), " on " + some + std::to_string(report.cases) + " cases");
+  }
+  if (report.failure) {
+    const Case& small = report.failure->inputs;
+    text += detail::labelled("found in", report.origin) +
+            detail::labelled("shrunk to", "q " + to_string(small.q.shape()) + ", v " +
+                                              to_string(small.v.shape()));
+  }
+  text += "\n" + detail::labelled("kind of input", "verdict      agreed    error");
+  for (const KindReport& kind : report.kinds) text += to_string(kind);
+  return text;
 }
 
 }  // namespace qdelta

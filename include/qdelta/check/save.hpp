@@ -34,17 +34,28 @@ inline NamedTensors tensors_of(const Recording& r) {
 
 inline Index bytes_of(const Tensor& tensor) { return tensor.size() * size_of(tensor.dtype()); }
 
-inline std::string safetensors_header(const Case& c, const CheckOptions& options,
+/// An option as a file's metadata has it. Empty for one that is left to its default.
+inline std::string option_text(bool value) { return value ? "true" : "false"; }
+inline std::string option_text(std::optional<double> value) {
+  return value ? printed("%.17g", *value) : "";
+}
+template <class Enum>
+std::string option_text(Enum value) {
+  const std::string word = kWords<Enum>[static_cast<std::size_t>(value)];
+  return word == name_of(Rule::automatic) ? "" : word;
+}
+
+inline std::string safetensors_header(const Recording& r, const CheckOptions& options,
                                       const NamedTensors& tensors) {
-  std::string text =
-      R"({"__metadata__":{"l2norm":")" + std::string(c.l2norm ? "true\"" : "false\"");
+  std::string text = R"({"__metadata__":{)";
   const auto add_option = [&](const char* key, const std::string& value) {
-    text.append(",\"").append(key).append("\":\"").append(value).append("\"");
+    if (value.empty()) return;
+    text.append(text.back() == '{' ? "\"" : ",\"").append(key).append("\":\"" + value + "\"");
   };
-  if (c.rule != Rule::automatic) add_option("rule", name_of(c.rule));
-  if (c.scale) add_option("scale", printed("%.17g", *c.scale));
-  add_option("head_map", c.head_map == HeadMap::tiled ? "tiled" : "interleaved");
-  add_option("state_layout", c.state_layout == StateLayout::vk ? "vk" : "kv");
+  StoredCall call(r.inputs, r.results, r.incoming, r.gradients);
+  for_each_option([&](const Argument& option,
+                      const auto& value) { add_option(option.file, option_text(value)); },
+                  call);
   if (options.tolerance) add_option("tolerance", printed("%.17g", *options.tolerance));
   if (options.transposed_gram) add_option("variant", "transposed-gram");
   if (options.transposed_gram && options.chunk > 0) {
@@ -69,7 +80,7 @@ inline std::error_code write_case(const std::filesystem::path& path, const Recor
                                   const CheckOptions& options) {
   static_assert(std::endian::native == std::endian::little);
   const NamedTensors tensors = tensors_of(recording);
-  const std::string header = safetensors_header(recording.inputs, options, tensors);
+  const std::string header = safetensors_header(recording, options, tensors);
   const std::uint64_t header_size = header.size();
   std::ofstream file(path, std::ios::binary);
   const auto write = [&](const void* bytes, Index count) {

@@ -1,4 +1,4 @@
-// Token loops and chunk steps that each get one thing wrong.
+// Token loops that each get one thing wrong.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "qdelta/check/detail/hypothesis.hpp"
-#include "qdelta/reference/transposed_gram.hpp"
+#include "qdelta/reference/by_chunks.hpp"
 
 namespace qdelta::detail::checker {
 
@@ -40,38 +40,6 @@ inline Algorithm in_chunks(Index size, Algorithm step) {
   };
 }
 
-using Chunk = reference::Chunk<double>;
-
-/// The chunk equations, with their matrices altered.
-inline Algorithm altered(const std::function<void(Chunk&, const Head&)>& alter) {
-  return [alter](const Head& part, Mat& state) {
-    Chunk matrices = reference::chunk_matrices(part);
-    alter(matrices, part);
-    return reference::chunk_step(part, matrices, state);
-  };
-}
-
-inline Algorithm transposed_gram_step() {
-  return altered([](Chunk& c, const Head& part) { c.a = transposed_gram(part); });
-}
-
-/// The chosen matrices are taken as if there were no decay.
-inline Algorithm without_ratios(const std::vector<Mat Chunk::*>& matrices) {
-  return altered([matrices](Chunk& c, Head part) {
-    part.alpha.setOnes();
-    const Chunk undecayed = reference::chunk_matrices(part);
-    for (const auto matrix : matrices) c.*matrix = undecayed.*matrix;
-  });
-}
-
-/// `step`, but the output has Q̄ Sᵀ for Q̄ S.
-inline Algorithm reading_transpose(Algorithm step) {
-  return [step = std::move(step)](const Head& part, Mat& state) {
-    const Mat excess = reference::chunk_matrices(part).q_bar * Mat(state.transpose() - state);
-    return Mat(step(part, state) + part.scale * excess);
-  };
-}
-
 inline Algorithm forgetting_between_chunks(Index size) {
   return [size](const Head& head, Mat& state) {
     bool first = true;
@@ -91,6 +59,17 @@ inline Algorithm dropping_tail(Index size, bool with_outputs) {
     if (with_outputs) out.setZero();
     return out;
   });
+}
+
+/// The final state is the one that enters the last run of `size` tokens.
+inline Algorithm storing_early(Index size) {
+  return [size](const Head& head, Mat& state) {
+    Mat running = state;
+    return by_chunks(head, size, [&](const Head& part) {
+      state = running;
+      return reference::recurrent(part, running);
+    });
+  };
 }
 
 inline Algorithm rounding_state_after(DType type) {

@@ -3,73 +3,150 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
+#include <functional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "qdelta/check/detail/algorithms.hpp"
+#include "qdelta/check/detail/chunk_faults.hpp"
 #include "qdelta/check/detail/mistakes.hpp"
 #include "qdelta/check/detail/pattern.hpp"
 
 namespace qdelta::detail::checker {
 
 struct Candidate {
-  const Mistake* mistake = nullptr;
-  Hypothesis hypothesis{};
+  std::string name{}, explanation{}, remedy{}, term{};
+  std::vector<std::function<void(Hypothesis&)>> changes{};
   std::string option{};  ///< what makes the case agree, if anything does
   Index chunk = 0;
   bool fits_scale = false;  ///< the scale is whatever fits the output best
-  bool causal = true;       ///< an output does not depend on how many tokens follow
-  int rounds_to = 0;        ///< bits, for a mistake of rounding, which repeats only roughly
+  bool at_the_end = false;  ///< it changes nothing before the last chunk of a sequence
+  bool rounds = false;      ///< correct rounding resembles it
+  int drifts_at = 0;        ///< bits, for a rounding of the state, which repeats only roughly
+
+  [[nodiscard]] Hypothesis applied_to(Hypothesis hypothesis) const {
+    for (const auto& change : changes) change(hypothesis);
+    return hypothesis;
+  }
 };
 
-/// Lists them from the likeliest, which wins where several fit alike.
+/// Both mistakes at once.
+inline Candidate paired(Candidate first, const Candidate& second) {
+  const bool in_order = first.name <= second.name;
+  first.name = in_order ? first.name + "+" + second.name : second.name + "+" + first.name;
+  append_clause(first.explanation, second.explanation, "; and ");
+  if (second.remedy != first.remedy) append_clause(first.remedy, second.remedy, "; and ");
+  if (second.term != first.term) append_clause(first.term, second.term, ", ");
+  first.changes.insert(first.changes.end(), second.changes.begin(), second.changes.end());
+  first.option.clear();
+  first.chunk = max_of(first.chunk, second.chunk);
+  first.fits_scale = first.fits_scale || second.fits_scale;
+  first.at_the_end = first.at_the_end || second.at_the_end;
+  return first;
+}
+
+/// Each list starts from the likeliest, which wins where several fit alike.
 class Candidates {
  public:
-  Candidates(const Case& c, const Hypothesis& base, Index users_chunk)
-      : case_(c), base_(base), problem_(base.problem), longest_(longest_sequence(base.problem)) {
+  Candidates(const Case& c, const Problem& problem)
+      : case_(c), problem_(problem), longest_(longest_sequence(problem)), faults_(problem) {}
+
+  /// Those that do not depend on a chunk size.
+  std::vector<Candidate> of_tokens() {
     add_conventions();
     add_x_kinds();
     add_gates();
     add_states();
     add_orders();
-    std::vector<Index> sizes{64, 32, 16, 128, 8, 256, 4, 48, 24, 96, 12, 2};
-    if (users_chunk > 0) sizes.insert(sizes.begin(), users_chunk);
-    bool whole = false;  // all sizes from the longest sequence's up are the same
-    for (const Index size : sizes) {
-      if (size < longest_ || !std::exchange(whole, true)) add_chunks(size);
-    }
-    add_roundings();
+    add_rounded_gates();
+    return std::exchange(list_, {});
   }
 
-  std::vector<Candidate> all;
+  /// `all_faults` adds the rarer ones.
+  std::vector<Candidate> of_chunks(Index size, bool all_faults) {
+    if ((all_faults || size % 16 == 0) && size < longest_) add_chunk_loops(size);
+    for (const ChunkFault& fault : faults_.all) {
+      if (all_faults || fault.common) add_fault(fault, size, Scope::every_chunk);
+    }
+    return std::exchange(list_, {});
+  }
+
+  std::vector<Candidate> of_last_chunks(Index size) {
+    bool some_whole = false;
+    for (Index n = 0; n < problem_.shape.sequences; ++n) {
+      const Index length = problem_.sequence(n).length();
+      some_whole = some_whole || (length > 0 && length % size == 0);
+    }
+    for (const ChunkFault& fault : faults_.all) {
+      add_fault(fault, size, Scope::last_chunk);
+      if (some_whole && problem_.cu_seqlens) add_fault(fault, size, Scope::partial_chunk);
+    }
+    return std::exchange(list_, {});
+  }
+
+  std::vector<Candidate> of_drift() {
+    add_rounded_states();
+    if (problem_.log_decay) {
+      for (const Index size : {64, 32, 16, 128}) add_gate_sum(size);
+    }
+    return std::exchange(list_, {});
+  }
 
  private:
-  using Edit = decltype(Hypothesis::edit);
+  using Change = std::function<void(Hypothesis&)>;
+  enum class Scope : std::uint8_t { every_chunk, last_chunk, partial_chunk };
 
-  Candidate& add(const Mistake& mistake) { return all.emplace_back(Candidate{&mistake, base_}); }
+  Candidate& add(const Mistake& mistake, Change change) {
+    list_.push_back({mistake.name, mistake.explanation, mistake.remedy, "", {std::move(change)}});
+    return list_.back();
+  }
 
-  Candidate& add(const Mistake& mistake, Algorithm algorithm, Index chunk = 0) {
-    Candidate& candidate = add(mistake);
-    candidate.hypothesis.algorithm = std::move(algorithm);
+  Candidate& add_algorithm(const Mistake& mistake, const Algorithm& algorithm, Index chunk = 0) {
+    Candidate& candidate = add(mistake, [algorithm](Hypothesis& h) {
+      h.algorithm = algorithm;
+      h.chunked = {};
+    });
     candidate.chunk = chunk;
     return candidate;
   }
 
-  void add_edit(const Mistake& mistake, const std::function<void(Head&)>& edit) {
-    add(mistake).hypothesis.edit = [edit](Head& head, const Sequence&, Index) { edit(head); };
+  Candidate& add_gathering(const Mistake& mistake, const Edit& edit) {
+    return add(mistake, [edit](Hypothesis& h) { h.edits.push_back(edit); });
+  }
+
+  Candidate& add_edit(const Mistake& mistake, const std::function<void(Head&)>& edit) {
+    return add_gathering(mistake, [edit](Head& head, const Sequence&, Index) { edit(head); });
+  }
+
+  void add_fault(const ChunkFault& fault, Index size, Scope scope) {
+    const auto change = [apply = fault.apply, size, scope](Hypothesis& h) {
+      h.chunked.size = size;
+      if (scope == Scope::partial_chunk) h.chunked.last_if_partial = true;
+      if (scope == Scope::every_chunk) apply(h.chunked.earlier);
+      apply(h.chunked.last);
+    };
+    Candidate c{fault.name, fault.explanation, fault.remedy, fault.term, {change}, "", size};
+    if (scope != Scope::every_chunk) {
+      c.name += "-in-last-chunk";
+      c.explanation += scope == Scope::last_chunk ? ", in the last chunk only"
+                                                  : ", in a partial last chunk only";
+      c.at_the_end = true;
+    } else if (fault.name == kTransposedGram.name) {
+      c.option = "variant=transposed-gram variant_chunk=" + std::to_string(size);
+    }
+    list_.push_back(std::move(c));
   }
 
   /// α becomes `alpha(g)`.
-  void add_gate(const Mistake& mistake, double (*alpha)(double)) {
-    add(mistake).hypothesis.edit = [gate = problem_.log_decay, alpha](Head& h, const Sequence& s,
-                                                                      Index head) {
+  Candidate& add_gate(const Mistake& mistake, double (*alpha)(double)) {
+    const Gate gate = problem_.log_decay;
+    return add_gathering(mistake, [gate, alpha](Head& h, const Sequence& s, Index head) {
       for (Index key = 0; key < h.alpha.cols(); ++key) {
         const auto g = gather_gate(gate, s, head, 0.0, key);
         for (Index t = 0; t < h.length(); ++t) h.alpha(t, key) = alpha(g(t));
       }
-    };
+    });
   }
 
   [[nodiscard]] StateLayout other_layout() const {
@@ -80,159 +157,159 @@ class Candidates {
   }
   [[nodiscard]] bool square() const { return problem_.shape.key_dim == problem_.shape.value_dim; }
 
-  /// Adds a copy of each candidate so far, with one more convention changed.
-  template <class Change>
+  /// Adds one more convention: alone, and on top of each candidate so far.
   void branch(const Mistake& mistake, const std::string& option, const Change& change) {
-    for (std::size_t i = 0, count = all.size(); i < count; ++i) {
-      Candidate candidate = all[i];
-      if (candidate.mistake == nullptr) candidate.mistake = &mistake;
+    const std::size_t count = list_.size();
+    add(mistake, change).option = option;
+    for (std::size_t i = 0; i < count; ++i) {
+      Candidate candidate = list_[i];
       append_clause(candidate.option, option, " ");
-      change(candidate);
-      all.push_back(std::move(candidate));
+      candidate.changes.push_back(change);
+      list_.push_back(std::move(candidate));
     }
   }
 
   /// Every combination, since a library that differs in one convention often does in two.
   void add_conventions() {
-    all.push_back({.hypothesis = base_});
     const Shape& s = problem_.shape;
     if (s.key_heads != s.value_heads || s.query_heads != s.value_heads) {
       const bool tiled = problem_.head_map == HeadMap::tiled;
-      branch(kWrongHeadMap, tiled ? "head_map=interleaved" : "head_map=tiled", [&](Candidate& c) {
-        c.hypothesis.problem.head_map = tiled ? HeadMap::interleaved : HeadMap::tiled;
+      branch(kWrongHeadMap, tiled ? "head_map=interleaved" : "head_map=tiled", [=](Hypothesis& h) {
+        h.problem.head_map = tiled ? HeadMap::interleaved : HeadMap::tiled;
       });
     }
     const char* layout = other_layout() == StateLayout::vk ? "state_layout=vk" : "state_layout=kv";
-    branch(kTransposedState, square() || !case_.initial_state ? layout : "", [&](Candidate& c) {
-      c.hypothesis.problem.initial = misread_initial();
-      c.hypothesis.final_layout = other_layout();
-    });
+    branch(kTransposedState, square() || !case_.initial_state ? layout : "",
+           [initial = misread_initial(), other = other_layout()](Hypothesis& h) {
+             h.problem.initial = initial;
+             h.final_layout = other;
+           });
+    // Normalising a vector that is nearly unit, and rounding it, is much like leaving it alone.
+    std::size_t first = list_.size();
     branch(problem_.l2norm ? kMissingL2norm : kUnexpectedL2norm,
            problem_.l2norm ? "l2norm=false" : "l2norm=true",
-           [&](Candidate& c) { c.hypothesis.problem.l2norm = !problem_.l2norm; });
-    branch(kWrongScale, "", [](Candidate& c) { c.fits_scale = true; });
-    all.erase(all.begin());
-    // Fewest changes first.
-    std::ranges::stable_sort(all, {}, [](const Candidate& c) {
-      return std::ranges::count(c.option, '=') + (c.fits_scale ? 1 : 0);
-    });
+           [](Hypothesis& h) { h.problem.l2norm = !h.problem.l2norm; });
+    for (; first < list_.size(); ++first) list_[first].rounds = true;
+    branch(kWrongScale, "", [](Hypothesis&) {});
+    for (; first < list_.size(); ++first) list_[first].fits_scale = true;
+    std::ranges::stable_sort(list_, {}, [](const Candidate& c) { return c.changes.size(); });
   }
 
   void add_x_kinds() {
     const XKind x_kind = problem_.x_kind;
+    add_edit(kWrongQuery, [](Head& h) { h.q = h.k; });
     if (x_kind == XKind::none) return;
     if (x_kind == XKind::key_and_query) {
-      add_edit(kLambdaIgnored, [](Head& h) { h.x = h.k; });
-      all.back().option = case_.log_decay ? "rule=gdn" : "rule=deltanet";
+      add_edit(kLambdaIgnored, [](Head& h) { h.x = h.k; }).option =
+          case_.log_decay ? "rule=gdn" : "rule=deltanet";
       add_edit(kScaleInsideX, [](Head& h) { h.x = h.k + h.scale * (h.x - h.k); });
       add_edit(kLambdaSign, [](Head& h) { h.x = 2 * h.k - h.x; });
     }
     if (x_kind == XKind::given) add_edit(kXIgnored, [](Head& h) { h.x = h.k; });
     if (x_kind != XKind::key) add_edit(kWriteAlongX, [](Head& h) { h.k = h.x; });
-    add_edit(kMissingErase, [](Head& h) { h.x.setZero(); });
-    if (x_kind != XKind::given) all.back().option = "rule=linear";
-    add_edit(kBetaOnValueOnly, [](Head& h) {
-      h.v = h.beta.asDiagonal() * h.v;
-      h.beta.setOnes();
-    });
+    if (x_kind != XKind::key) add_edit(kWrongQuery, [](Head& h) { h.q = h.x; });
+    add_edit(kMissingErase, [](Head& h) { h.x.setZero(); }).option =
+        x_kind != XKind::given ? "rule=linear" : "";
+    for (const bool on_value : {true, false}) {
+      add_edit(on_value ? kBetaOnValueOnly : kBetaOnPredictionOnly, [=](Head& h) {
+        Mat& side = on_value ? h.v : h.x;
+        side = h.beta.asDiagonal() * side;
+        h.beta.setOnes();
+      });
+    }
   }
 
   void add_gates() {
-    if (problem_.beta) add_edit(kBetaIgnored, [](Head& h) { h.beta.setOnes(); });
+    if (problem_.beta) {
+      add_edit(kBetaIgnored, [](Head& h) { h.beta.setOnes(); });
+      add_edit(kBetaClamped, [](Head& h) { h.beta = h.beta.cwiseMin(1.0); });
+      add_edit(kBetaTwice, [](Head& h) { h.beta = h.beta.cwiseProduct(h.beta); });
+      add_edit(kShiftedBeta, [](Head& h) {
+        for (Index t = h.length() - 1; t > 0; --t) h.beta(t) = h.beta(t - 1);
+      });
+    }
     if (!problem_.log_decay) return;
     add_gate(kLinearGate, [](double g) { return g; });
     add_gate(kGateBase, [](double g) { return std::exp2(g); });
     add_edit(kDecayIgnored, [](Head& h) { h.alpha.setOnes(); });
+    for (const double lowest : {std::exp(-5.0), std::exp(-10.0), std::exp(-20.0)}) {
+      add_edit(kGateFloor, [=](Head& h) { h.alpha = h.alpha.cwiseMax(lowest); });
+    }
+    add_gate(kGateSign, [](double g) { return std::exp(-g); });
+    add_gate(kDecayTwice, [](double g) { return std::exp(2 * g); });
   }
 
   void add_states() {
     const bool several = problem_.shape.sequences > 1;
     if (case_.initial_state) {
-      add(kInitialStateIgnored).hypothesis.problem.initial = {};
-      add(kTransposedInitial).hypothesis.problem.initial = misread_initial();
-      add(kTransposedFinal).hypothesis.final_layout = other_layout();
-      if (several) add(kFirstStateReused).hypothesis.problem.initial.strides[0] = 0;
+      add(kInitialStateIgnored, [](Hypothesis& h) { h.problem.initial = {}; });
+      add(kTransposedInitial,
+          [view = misread_initial()](Hypothesis& h) { h.problem.initial = view; });
+      add(kTransposedFinal, [other = other_layout()](Hypothesis& h) { h.final_layout = other; });
+      if (several) add(kFirstStateReused, [](Hypothesis& h) { h.problem.initial.strides[0] = 0; });
     }
-    if (several) add(kStateLeak).hypothesis.leaks = true;
+    if (several) add(kStateLeak, [](Hypothesis& h) { h.leaks = true; });
+    add_algorithm(kStaleFinal, storing_early(1));
   }
 
   void add_orders() {
     using enum Stage;
-    add(kReadBeforeWrite, in_order({decay, read, predict, write}));
+    add_algorithm(kReadBeforeWrite, in_order({decay, read, predict, write}));
     if (!problem_.log_decay) return;
-    add(kReadBeforeWrite, in_order({read, decay, predict, write}));
-    add(kDecayAfterWrite, in_order({predict, write, decay, read}));
-    add(kDecayAfterWrite, in_order({predict, write, read, decay}));
-    add(kUndecayedPrediction, in_order({predict, decay, write, read}));
+    add_algorithm(kReadBeforeWrite, in_order({read, decay, predict, write}));
+    add_algorithm(kDecayAfterWrite, in_order({predict, write, decay, read}));
+    add_algorithm(kDecayAfterWrite, in_order({predict, write, read, decay}));
+    add_algorithm(kUndecayedPrediction, in_order({predict, decay, write, read}));
     add_edit(kShiftedGate, [](Head& h) {
       for (Index t = h.length() - 1; t > 0; --t) h.alpha.row(t) = h.alpha.row(t - 1);
       if (h.length() > 0) h.alpha.row(0).setOnes();
     });
   }
 
-  void add_chunks(Index size) {
-    const auto add_step = [&](const Mistake& mistake, const Algorithm& step) {
-      add(mistake, in_chunks(size, step), size);
-    };
-    const bool erases = problem_.x_kind != XKind::none;
-    if (erases && problem_.x_kind != XKind::key) {
-      add_step(kTransposedGram, transposed_gram_step());
-      all.back().option = "variant=transposed-gram variant_chunk=" + std::to_string(size);
-    }
-    if (problem_.log_decay) {
-      add_step(kMissingOutputRatios, without_ratios({&Chunk::p}));
-      if (erases) add_step(kMissingRatios, without_ratios({&Chunk::a}));
-      if (erases) add_step(kMissingRatios, without_ratios({&Chunk::a, &Chunk::p}));
-      add_step(kMissingRatios, without_ratios({&Chunk::k_hat}));
-      add_step(kMissingRatios, without_ratios({&Chunk::a, &Chunk::p, &Chunk::k_hat}));
-    }
-    if (size % 16 != 0 && size != 8) return;  // the rarer mistakes, at the commoner sizes only
-    if (square()) add_step(kTransposedRead, reading_transpose(reference::recurrent<double>));
-    if (square() && problem_.log_decay) {
-      add_step(kTransposedRead, reading_transpose(without_ratios({&Chunk::p})));
-    }
-    if (erases) add_step(kMissingSolve, altered([](Chunk& c, const Head&) { c.a.setZero(); }));
-    if (erases) add_step(kSolveSign, altered([](Chunk& c, const Head&) { c.a *= -1; }));
-    if (size >= longest_) return;
-    add(kStateNotCarried, forgetting_between_chunks(size), size);
-    add(kTailDropped, dropping_tail(size, true), size).causal = false;
-    add(kTailDropped, dropping_tail(size, false), size);
+  void add_chunk_loops(Index size) {
+    add_algorithm(kStateNotCarried, forgetting_between_chunks(size), size);
+    add_algorithm(kTailDropped, dropping_tail(size, true), size).at_the_end = true;
+    add_algorithm(kTailDropped, dropping_tail(size, false), size).at_the_end = true;
+    add_algorithm(kStaleFinal, storing_early(size), size).at_the_end = true;
   }
 
-  void add_roundings() {
+  void add_rounded_gates() {
+    constexpr int kBits = bits_of(DType::bf16);
+    const std::size_t first = list_.size();
+    if (problem_.beta) add_edit(kBetaInBf16, [](Head& h) { h.beta = rounded(h.beta, kBits); });
+    if (problem_.log_decay) {
+      add_gate(kGateInBf16, [](double g) { return std::exp(round_to_bits(g, kBits)); });
+      add_edit(kGateInBf16, [](Head& h) { h.alpha = rounded(h.alpha, kBits); });
+    }
+    for (std::size_t i = first; i < list_.size(); ++i) list_[i].rounds = true;
+  }
+
+  void add_rounded_states() {
     using enum Stage;
     for (const DType type : {DType::bf16, DType::f16}) {
       const Mistake& mistake = type == DType::bf16 ? kStateInBf16 : kStateInF16;
-      const Stage round = type == DType::bf16 ? round_to_bf16 : round_to_f16;
-      const std::size_t first = all.size();
-      add(mistake, in_order({decay, predict, write, round, read}));
-      add(mistake, in_order({decay, predict, write, read, round}));
-      add(mistake, in_order({decay, round, predict, write, round, read}));
-      for (const Index size : {64, 32, 16}) {
-        add(mistake, in_chunks(size, rounding_state_after(type)), size);
-      }
-      // A state that is kept in a type is also loaded into it.
-      for (std::size_t i = first, last = all.size(); i < last; ++i) {
-        all[i].rounds_to = bits_of(type);
-        if (!case_.initial_state) continue;
-        Candidate loaded = all[i];
-        loaded.hypothesis.algorithm = [type, then = all[i].hypothesis.algorithm](const Head& head,
-                                                                                 Mat& state) {
+      const auto add_rounding = [&](const Algorithm& algorithm, Index size) {
+        add_algorithm(mistake, algorithm, size).drifts_at = bits_of(type);
+        if (!case_.initial_state) return;
+        // A state that is kept in a type is also loaded into it.
+        const auto loaded = [type, algorithm](const Head& head, Mat& state) {
           state = rounded(state, bits_of(type));
-          return then(head, state);
+          return algorithm(head, state);
         };
-        all.push_back(std::move(loaded));
+        add_algorithm(mistake, loaded, size).drifts_at = bits_of(type);
+      };
+      const Stage round = type == DType::bf16 ? round_to_bf16 : round_to_f16;
+      add_rounding(in_order({decay, predict, write, round, read}), 0);
+      add_rounding(in_order({decay, predict, write, read, round}), 0);
+      add_rounding(in_order({decay, round, predict, write, round, read}), 0);
+      for (const Index size : {64, 32, 16}) {
+        add_rounding(in_chunks(size, rounding_state_after(type)), size);
       }
     }
-    if (!problem_.log_decay) return;
-    for (const Index size : {64, 32, 16, 128}) add_gate_sum(size);
   }
 
   void add_gate_sum(Index size) {
-    Candidate& candidate = add(kGateSumInF32, base_.algorithm, size);
-    candidate.rounds_to = bits_of(DType::f32);
-    candidate.hypothesis.edit = [gate = problem_.log_decay, size](Head& h, const Sequence& s,
-                                                                  Index head) {
+    const auto edit = [gate = problem_.log_decay, size](Head& h, const Sequence& s, Index head) {
       for (Index key = 0; key < h.alpha.cols(); ++key) {
         const auto g = gather_gate(gate, s, head, 0.0, key);
         double sum = 0;
@@ -243,12 +320,16 @@ class Candidates {
         }
       }
     };
+    Candidate& candidate = add_gathering(kGateSumInF32, edit);
+    candidate.chunk = size;
+    candidate.drifts_at = bits_of(DType::f32);
   }
 
   const Case& case_;
-  const Hypothesis& base_;
   const Problem& problem_;
   Index longest_;
+  ChunkFaults faults_;
+  std::vector<Candidate> list_;
 };
 
 }  // namespace qdelta::detail::checker

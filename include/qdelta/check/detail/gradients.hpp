@@ -97,7 +97,7 @@ class GradientJudge {
     double noise = 0;
     for (const auto* rows : {&forward.out, &forward.state}) {
       for (const ErrorBound& row : *rows) {
-        if (row.status != RowStatus::judged) status_ = RowStatus::may_overflow;
+        if (row.status != RowStatus::judged) status_ = RowStatus::may_be_non_finite;
       }
     }
     for (const ErrorBound& row : forward.out) {
@@ -105,8 +105,12 @@ class GradientJudge {
     }
     const Tensor& out = forward.results.out;
     const double size = typical_element(out) * std::sqrt(static_cast<double>(out.size()));
-    level_ =
-        1.5 * std::fmax(observed_.arithmetic.floor, std::fmin(noise / size, kMaxRelativeNoise));
+    level_ = 1.5 * std::fmax(observed_.arithmetic.floor, size > 0 ? noise / size : 0);
+    // Where keys are alike, it solves with Aᵀ for a right side that is this much larger than the
+    // result, and whose rounding does not cancel.
+    double coupling = 1;
+    for (const double of_head : forward.coupling) coupling = std::fmax(coupling, of_head);
+    level_ *= coupling;
     // The loss moves by about this much for a relative change in one token of one head. Every
     // gradient is a sum of terms of that size, which may cancel.
     const double root_v = std::sqrt(static_cast<double>(observed_.problem.shape.value_dim));
@@ -155,12 +159,16 @@ class GradientJudge {
     const Difference moved = measure(perturbed, DType::f64, exact, rows, 0);
     const double typical = typical_element(exact) * std::sqrt(static_cast<double>(moved.width));
     const double least = std::fmax(typical, terms(field));
+    // The gates' gradients are sums that cancel, and that of the state may decay to nothing.
+    const bool vectors =
+        shape.rank() == 4 && field != &Gradients::log_decay && field != &Gradients::initial_state;
     for (std::size_t i = 0; i < rows.size(); ++i) {
       const Row& row = moved.rows[i];
       const double size = std::fmax(static_cast<double>(row.size), least);
-      const double shift = std::fmin(static_cast<double>(row.error), kMaxRelativeNoise * size);
-      rows[i] = {std::fmax(level_ * size, shift),
-                 std::isfinite(row.error) && !row.skipped ? status_ : RowStatus::undefined};
+      rows[i] = {
+          .noise = std::fmax(level_ * size, static_cast<double>(row.error)),
+          .status = std::isfinite(row.error) && !row.skipped ? status_ : RowStatus::undefined,
+          .negligible = vectors ? 0 : kRowResolution * typical};
     }
     return rows;
   }
@@ -171,7 +179,8 @@ class GradientJudge {
     const Tensor& got = got_.*part.field;
     const Index tokens = part.field == &Gradients::initial_state ? 0 : want.shape()[1];
     Difference diff = measure(Tensor(got, DType::f64), got.dtype(), want, part.bounds, tokens);
-    judge(diff, tolerance, margin_factor);
+    // Gradients pass through twice as many products as the results do.
+    judge(diff, 2 * resolution_of(observed_.arithmetic.type), tolerance, margin_factor);
     return diff;
   }
 
@@ -181,7 +190,7 @@ class GradientJudge {
       const double grown = typical_element(want) / typical_element(exact_.*part.field);
       const Difference after =
           against(part, want, tolerance_, 1.5 * std::fmax(1, std::fmin(grown, 1e3)));
-      return after.ok &&
+      return after.ok && (after.resolved || part.diff.ok) &&
              error_in_bad_rows(after, part.diff) <= error_in_bad_rows(part.diff, part.diff) / 2;
     });
   }

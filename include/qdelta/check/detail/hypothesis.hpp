@@ -3,25 +3,16 @@
 
 #include <functional>
 #include <utility>
+#include <vector>
 
 #include "qdelta/check/case.hpp"
-#include "qdelta/check/detail/arithmetic.hpp"
+#include "qdelta/check/detail/chunk_form.hpp"
 #include "qdelta/reference/gather.hpp"
 
 namespace qdelta::detail::checker {
 
-using Mat = reference::Matrix<double>;
-using Head = reference::Head<double>;
-
 /// Takes the state over the tokens of one head, and returns the outputs.
 using Algorithm = std::function<Mat(const Head&, Mat& state)>;
-
-inline Mat rounded(Mat values, int bits) {
-  for (double& value : std::span(values.data(), static_cast<std::size_t>(values.size()))) {
-    value = round_to_bits(value, bits);
-  }
-  return values;
-}
 
 /// Row-major states as [N, Hv, K, V], their memory taken to be in `layout` whatever their shape.
 template <class Void>
@@ -35,12 +26,17 @@ struct HeadSlice {
   Index output_head;
 };
 
+using Edit = std::function<void(Head&, const Sequence&, Index value_head)>;
+
 struct Hypothesis {
   Problem problem{};  ///< the inputs, under the kernel's conventions
   StateLayout final_layout = StateLayout::kv;
-  std::function<void(Head&, const Sequence&, Index value_head)> edit{};  ///< alters the inputs
-  Algorithm algorithm{};  ///< the recurrence if empty
-  bool leaks = false;     ///< each sequence starts where the one before it ended
+  std::vector<Edit> edits{};  ///< each alters the inputs
+  Chunked chunked{};          ///< the method, if it has a size
+  Algorithm algorithm{};      ///< or else this, or else the recurrence
+  bool leaks = false;         ///< each sequence starts where the one before it ended
+
+  [[nodiscard]] bool is_recurrence() const { return chunked.size == 0 && !algorithm; }
 
   [[nodiscard]] Index value_head(const HeadSlice& slice) const {
     const Shape& s = problem.shape;
@@ -52,7 +48,7 @@ struct Hypothesis {
                                    ? slice.output_head / problem.shape.value_heads
                                    : slice.output_head % problem.query_group_size();
     Head head = gather_head(problem, slice.sequence, value_head(slice), group_member);
-    if (edit) edit(head, slice.sequence, value_head(slice));
+    for (const Edit& edit : edits) edit(head, slice.sequence, value_head(slice));
     return head;
   }
 
@@ -61,6 +57,7 @@ struct Hypothesis {
   }
 
   [[nodiscard]] Mat run(const Head& head, Mat& state) const {
+    if (chunked.size > 0) return chunked.run(head, state);
     return algorithm ? algorithm(head, state) : reference::recurrent(head, state);
   }
 
@@ -70,19 +67,6 @@ struct Hypothesis {
     return read_as(states, problem.shape, final_layout)
         .select(0, slice.sequence.slot)
         .select(0, value_head(slice));
-  }
-
-  /// Calls `visit(slice, inputs, state)`, which has to take the state to the sequence's end.
-  template <class Visit>
-  void for_each_slice(const Visit& visit) const {
-    for (Index head = 0; head < problem.shape.output_heads(); ++head) {
-      Mat state;
-      for (Index n = 0; n < problem.shape.sequences; ++n) {
-        const HeadSlice slice{problem.sequence(n), head};
-        if (n == 0 || !leaks) state = initial(slice);
-        visit(slice, inputs(slice), state);
-      }
-    }
   }
 };
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <optional>
-#include <string>
 
 #include "qdelta/check/detail/noise.hpp"
 
@@ -16,23 +15,20 @@ struct Differences {
   [[nodiscard]] bool finite() const { return out.finite() && state.finite(); }
 };
 
-inline void require_floating(const char* name, const Tensor& tensor) {
-  require_usable({name, tensor}, Device::cpu);
-}
-
 class Observed {
  public:
   /// Throws if a tensor does not fit the case. A final state in the shape of the other layout is
   /// let through, to be diagnosed.
-  explicit Observed(const Recording& recording)
+  Observed(const Recording& recording, const CheckOptions& options)
       : recording(recording),
+        options(options),
         problem(validate_inputs(recording.inputs.inputs(), recording.inputs.states())) {
     const auto& [out, state] = recording.results;
-    require_floating("o", out);
-    require_floating("final_state", state);
-    for (const auto& [name, field] : kGradientFields) {
-      require_floating(name, recording.gradients.*field);
-    }
+    for_each_stored(recording.inputs, recording.results, recording.incoming, recording.gradients,
+                    [&](const char* name, const Tensor& tensor) {
+                      if (&tensor != &recording.inputs.cu_seqlens)
+                        require_usable({name, tensor}, Device::cpu);
+                    });
     if (out) require_shape({"o", out}, "[B, T, max(Hq, Hv), V]", problem.shape.output());
     if (state.shape() != state_shape(problem.shape, StateLayout::kv) &&
         state.shape() != state_shape(problem.shape, StateLayout::vk)) {
@@ -45,7 +41,7 @@ class Observed {
   }
 
   [[nodiscard]] Expectation expect(const Hypothesis& hypothesis) const {
-    return checker::expect(hypothesis, recording.inputs, arithmetic);
+    return checker::expect(hypothesis, recording.inputs, arithmetic, options);
   }
 
   [[nodiscard]] Differences against(const Expectation& e, std::optional<double> tolerance,
@@ -54,17 +50,18 @@ class Observed {
     if (got.out) {
       diffs.out = measure(got.out, recording.results.out.dtype(), e.results.out, e.out,
                           problem.shape.tokens);
-      judge(diffs.out, tolerance, margin_factor);
+      judge(diffs.out, resolution_of(arithmetic.type), tolerance, margin_factor);
     }
     if (got.final_state) {
       diffs.state = measure(got.final_state, recording.results.final_state.dtype(),
                             e.results.final_state, e.state, 0);
-      judge(diffs.state, tolerance, margin_factor);
+      judge(diffs.state, resolution_of(arithmetic.type), tolerance, margin_factor);
     }
     return diffs;
   }
 
   const Recording& recording;
+  const CheckOptions& options;
   Problem problem;
   Arithmetic arithmetic{};
   bool widened = false;  ///< the values are bf16, whatever the types say

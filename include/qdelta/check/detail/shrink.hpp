@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "qdelta/check/kernel.hpp"
+#include "qdelta/check/detail/plan.hpp"
 
 namespace qdelta::detail::checker {
 
@@ -95,8 +95,16 @@ class Shrinker {
   }
 
  private:
+  [[nodiscard]] bool supported(const Case& c) const {
+    const View bounds = c.cu_seqlens;
+    for (Index n = 1; n < bounds.size(); ++n) {
+      if (!allows_length(support_, bounds.get<Index>(n) - bounds.get<Index>(n - 1))) return false;
+    }
+    return bounds || allows_length(support_, c.shape().tokens);
+  }
+
   bool attempt(Recording smaller) {
-    if (!fails_(smaller)) return false;
+    if (!supported(smaller.inputs) || !fails_(smaller)) return false;
     best_ = std::move(smaller);
     return true;
   }
@@ -121,6 +129,9 @@ class Shrinker {
   /// Takes tokens off either end: half of them, then a quarter, and so on.
   bool tokens() {
     const Index count = best_.inputs.shape().tokens;
+    for (const Index length : support_.lengths) {
+      if (length < count && attempt(keep_tokens(best_, 0, length))) return true;
+    }
     for (Index less = count / 2; less > 0; less /= 2) {
       if (attempt(keep_tokens(best_, 0, count - less)) ||
           attempt(keep_tokens(best_, less, count))) {
@@ -153,8 +164,9 @@ class Shrinker {
       Recording plainer = best_;
       return bool(std::exchange(plainer.inputs.*field, {})) && attempt(std::move(plainer));
     };
-    return attempt_without(&Case::initial_state) ||
-           (best_.inputs.shape().sequences == 1 && attempt_without(&Case::cu_seqlens));
+    const View bounds = best_.inputs.cu_seqlens;
+    const bool whole = bounds.size() == 2 && bounds.get<Index>(1) == best_.inputs.shape().tokens;
+    return attempt_without(&Case::initial_state) || (whole && attempt_without(&Case::cu_seqlens));
   }
 
   Recording best_;

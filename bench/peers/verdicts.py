@@ -1,0 +1,149 @@
+"""Runs the checker on other libraries' kernels and on ours, and prints a table by kind of input."""
+
+import argparse
+import importlib
+import importlib.metadata
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from workload import Array, Shape, Workload
+
+import qdelta
+
+Check = Callable[..., qdelta.Report]
+ON_GPU: dict[str, Any] = {"device": "cuda", "key_dims": [128], "value_dims": [128]}
+
+
+def _imported(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def _ours(method: str, **options: Any) -> qdelta.Report:
+    def kernel(q: Any, k: Any, v: Any, **keywords: Any) -> Any:
+        return qdelta.forward(q, k, v, method=method, **keywords)  # type: ignore[arg-type]
+
+    takes: dict[str, Any] = dict.fromkeys(["l2norm", "packed", "grouped_values"], True)
+    return qdelta.check(kernel, arrays="torch", gradients=True, rules=["gdn"], **takes, **options)
+
+
+def _transformers(name: str, **options: Any) -> qdelta.Report:
+    kernel = _imported("transformers.models.qwen3_5.modeling_qwen3_5", name)
+    return qdelta.check(kernel, preset="transformers", dtypes=["float32"], **options)
+
+
+def _contender(module: str, name: str, **options: Any) -> qdelta.Report:
+    """One of the CPU benchmark's, which copies its inputs."""
+
+    def kernel(q: Array, k: Array, v: Array, g: Array, beta: Array, initial_state: Any) -> Any:
+        batch, tokens, key_heads, key_dim = q.shape
+        shape = Shape("prefill", batch, tokens, key_heads, v.shape[2], key_dim, v.shape[3])
+        zeros = np.zeros((batch, v.shape[2], key_dim, v.shape[3]), np.float32)
+        state = zeros if initial_state is None else initial_state
+        contender = _imported(module, name)(Workload(shape, q, k, v, g, beta, state), 1)
+        contender.run()
+        return contender.results()
+
+    sizes: dict[str, Any] = {"key_dims": [32], "value_dims": [32]}
+    return qdelta.check(kernel, grouped_values=True, strided=False, **sizes, **options)
+
+
+def _always_packed(function: Any, *, value_first: bool, batch_axis: bool) -> Callable[..., Any]:
+    """With bounds and an initial state in every call, a library compiles one configuration."""
+    import torch
+
+    def kernel(q: Any, k: Any, v: Any, g: Any, beta: Any, **given: Any) -> Any:
+        batch, tokens, heads, _ = v.shape
+        if heads == 1 and batch_axis:  # which only the shrinking of a failure asks for
+            raise ValueError("Triton would compile anew for another number of heads")
+        bounds = given.get("cu_seqlens", tokens * torch.arange(batch + 1, device=v.device))
+        dims = (v.shape[3], q.shape[3]) if value_first else (q.shape[3], v.shape[3])
+        zeros = torch.zeros(len(bounds) - 1, heads, *dims, device=v.device)
+        rows = [
+            x.flatten(0, 1)[None] if batch_axis else x.flatten(0, 1) for x in (q, k, v, g, beta)
+        ]
+        out, state = function(
+            *rows,
+            initial_state=given.get("initial_state", zeros),
+            cu_seqlens=bounds.long() if batch_axis else bounds.int(),
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=given.get("l2norm", False),
+        )
+        return out.reshape(v.shape), state
+
+    return kernel
+
+
+def _on_gpu(module: str, name: str, decay: str, **options: Any) -> qdelta.Report:
+    fla = module.startswith("fla")
+    kernel = _always_packed(_imported(module, name), value_first=not fla, batch_axis=fla)
+    takes: dict[str, Any] = {"initial_state": True, "packed": True, "l2norm": fla}
+    takes |= {"dtypes": ["bfloat16"], "decays": [decay], "state_layouts": ["kv" if fla else "vk"]}
+    return qdelta.check(kernel, arrays="torch", **takes, **ON_GPU, **options)
+
+
+def _preset(preset: Any, module: str, name: str, **options: Any) -> qdelta.Report:
+    return qdelta.check(_imported(module, name), preset=preset, device="cuda", **options)
+
+
+_CUDNN = "cudnn.linear_attention"
+
+# The package whose version counts, and the check.
+KERNELS: dict[str, tuple[str, Check]] = {
+    "qdelta-cpu": ("qdelta", partial(_ours, "chunked")),
+    "qdelta-cpu-recurrent": ("qdelta", partial(_ours, "recurrent")),
+    "transformers": ("transformers", partial(_transformers, "torch_chunk_gated_delta_rule")),
+    "transformers-recurrent": (
+        "transformers",
+        partial(_transformers, "torch_recurrent_gated_delta_rule"),
+    ),
+    "onnxruntime": ("onnxruntime", partial(_contender, "with_onnxruntime", "LinearAttention")),
+    "onnxruntime-gdn": ("onnxruntime", partial(_contender, "with_onnxruntime", "GatedDeltaNet")),
+    "ggml": ("llama-cpp-python", partial(_contender, "with_ggml", "Ggml")),
+    "qdelta-cuda": ("qdelta", partial(_ours, "chunked", dtypes=["bfloat16"], **ON_GPU)),
+    "fla": ("fla-core", partial(_on_gpu, "fla.ops", "chunk_gated_delta_rule", "head")),
+    "fla-kda": ("fla-core", partial(_on_gpu, "fla.ops", "chunk_kda", "key")),
+    "fla-recurrent": (
+        "fla-core",
+        partial(_preset, "fla", "fla.ops", "fused_recurrent_gated_delta_rule"),
+    ),
+    "flashinfer": (
+        "flashinfer-python",
+        partial(_preset, "flashinfer", "flashinfer.gdn_prefill", "chunk_gated_delta_rule"),
+    ),
+    "cudnn": ("nvidia-cudnn-frontend", partial(_on_gpu, _CUDNN, "gated_delta_net", "head")),
+    "cudnn-backward": (
+        "nvidia-cudnn-frontend",
+        partial(_on_gpu, _CUDNN, "gated_delta_net", "head", gradients=True),
+    ),
+    "cudnn-kda": ("nvidia-cudnn-frontend", partial(_on_gpu, _CUDNN, "kimi_delta_attention", "key")),
+}
+
+
+def cell(kind: qdelta.KindReport | None) -> str:
+    if kind is None:
+        return ""
+    return {"agrees": f"{kind.error:.0e}", "cannot tell": "?"}.get(
+        kind.verdict, f"**{kind.diagnosis}**"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kernels", nargs="+", choices=KERNELS)
+    parser.add_argument("--skip", nargs="+", default=[], help="kinds of input to leave out")
+    options = parser.parse_args()
+    reports = {}
+    for name in options.kernels:
+        package, check = KERNELS[name]
+        version = qdelta.__version__ if package == "qdelta" else importlib.metadata.version(package)
+        reports[name] = check(skip=options.skip)
+        print(f"{name}, from {package} {version}: {reports[name]}\n", flush=True)
+    print("| Kind of input |", " | ".join(reports), "|\n" + "|---" * (len(reports) + 1) + "|")
+    for kind in dict.fromkeys(kind for report in reports.values() for kind in report.kinds):
+        print(f"| {kind} |", " | ".join(cell(r.kinds.get(kind)) for r in reports.values()), "|")
+
+
+if __name__ == "__main__":
+    main()
