@@ -183,3 +183,12 @@ def test_the_patch_is_undone_and_refuses_what_is_not_implemented():
         module.fused_recurrent_gated_delta_rule(ones, ones, ones, gv=ones)
     qdelta.unpatch_fla()
     assert vars(module) == stock
+
+
+def test_a_function_that_cannot_be_inspected_disables_no_other(monkeypatch):
+    monkeypatch.setattr("fla.ops.comba.chunk_comba", torch.add)
+    with pytest.warns(RuntimeWarning, match="chunk_comba cannot be"):
+        patch = qdelta.patch_fla()
+    patch.undo()
+    assert list(patch.skipped) == ["fla.ops.comba.chunk_comba"]
+    assert "GatedDeltaNet" in patch.models

@@ -136,6 +136,7 @@ def test_a_mamba_step_with_a_decay_for_each_channel_stays_on_stock_code():
         assert torch.equal(mamba2.mamba2_selective_state_update(state, *others), want)
 
 
+NAME = "torch_chunk_gated_delta_rule"
 NEXT_FAMILY = """
 import torch
 from support import oracle
@@ -199,6 +200,8 @@ def test_an_unknown_argument_keeps_its_call_on_stock_code(monkeypatch):
         ("value, g, beta, initial_state=None", "value, beta, initial_state=None", "lacks .* g"),
         ("results = oracle(", "results = missing(", "fails on a small example .*missing"),
         ("self.mix(", "self.bound_when_built(", "is not looked up by a running layer"),
+        ("def helper(", f"{NAME} = torch.add\ndef helper(", "cannot be inspected .*no signature"),
+        ("result.float()", "result.to('meta')", "cannot be inspected .*meta"),
     ],
 )
 def test_a_function_that_is_not_understood_disables_no_other(monkeypatch, old, new, reason):
@@ -211,6 +214,24 @@ def test_a_function_that_is_not_understood_disables_no_other(monkeypatch, old, n
         model(token_ids(1, 5))
     assert list(patch.skipped) == ["next.torch_chunk_gated_delta_rule"]
     assert ("next" in patch.models, patch.calls) == (False, 2)
+
+
+def test_a_layer_that_cannot_be_inspected_disables_no_other(monkeypatch):
+    odd_layer = f"""
+import functools
+{NAME} = functools.partial({NAME})
+class Missing:
+    def __call__(self): pass
+    def __getattr__(self, name): raise ImportError("needs a GPU")
+optional_kernel = Missing()
+class Odd(torch.nn.Module):
+    def forward(self): return optional_kernel()
+def helper("""
+    layer = load_next_family(monkeypatch, "def helper(", odd_layer).Mixer()
+    said = pytest.warns(RuntimeWarning, match="next.Odd cannot be inspected .*needs a GPU")
+    with said, qdelta.patch_transformers() as patch:
+        layer(*single(make_case("gdn")).values())
+    assert (list(patch.skipped), patch.calls) == (["next.Odd"], 1)
 
 
 def test_a_patch_that_would_cover_nothing_is_an_error(monkeypatch):

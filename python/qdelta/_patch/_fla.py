@@ -60,26 +60,21 @@ def _find(plan: Plan, table: dict[str, dict[str, Function]]) -> dict[int, Functi
     found = {}
     for module, functions in table.items():
         for name, ours in functions.items():
-            try:
+            with plan.skipping_on_error(f"{module}.{name}", "cannot be imported or inspected"):
                 stock = stock_of(getattr(importlib.import_module(module), name))
-            except (ImportError, AttributeError) as error:
-                plan.skipped[f"{module}.{name}"] = f"cannot be imported ({error!r})"
-                continue
-            replacement = _replacement(stock, ours, table is RULES)
-            if isinstance(replacement, str):
-                plan.skipped[f"{module}.{name}"] = replacement
-            else:
-                found[id(stock)] = replacement
+                replacement = _replacement(stock, ours, table is RULES)
+                if isinstance(replacement, str):
+                    plan.skipped[f"{module}.{name}"] = replacement
+                else:
+                    found[id(stock)] = replacement
     return found
 
 
 def plan() -> Plan:
     made = Plan(fla.__version__)
     for found in pkgutil.iter_modules(importlib.import_module("fla.layers").__path__):
-        try:
+        with made.skipping_on_error(f"fla.layers.{found.name}", "cannot be imported"):
             importlib.import_module(f"fla.layers.{found.name}")
-        except ImportError as error:
-            made.skipped[f"fla.layers.{found.name}"] = f"cannot be imported ({error!r})"
     rules = _find(made, RULES)
     functions = rules | _find(made, ON_THE_CPU)
     own = [module for name, module in list(sys.modules.items()) if name.startswith("fla.")]
@@ -92,6 +87,8 @@ def plan() -> Plan:
             if id(stock) in rules:
                 imported_rules.add(name)
         if imported_rules and not module.__name__.startswith("fla.ops"):
-            layers = _discovery.layers_in(module)
-            made.models |= {x.__name__ for x in layers if imported_rules & _discovery.names_used(x)}
+            for layer in _discovery.layers_in(module):
+                with made.skipping_on_error(layer.__name__, "cannot be inspected"):
+                    if imported_rules & _discovery.names_used(layer):
+                        made.models.add(layer.__name__)
     return made

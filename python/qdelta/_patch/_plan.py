@@ -1,8 +1,9 @@
 """What a patch will replace, and what it tells the user."""
 
+import contextlib
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,14 @@ class Plan:
     )
     models: set[str] = field(default_factory=set)
     skipped: dict[str, str] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def skipping_on_error(self, name: str, reason: str) -> Iterator[None]:
+        """Other people's code can raise anything, and must not keep the rest from being patched."""
+        try:
+            yield
+        except Exception as error:
+            self.skipped[name] = f"{reason} ({error!r})"
 
 
 def warn_once(message: str) -> None:

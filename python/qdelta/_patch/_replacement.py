@@ -83,7 +83,7 @@ def replacement_for(
     A parameter that ours does not know is harmless for as long as callers leave it at its default.
     """
     parameters, known = named_parameters(stock), named_parameters(ours)
-    names, label = tuple(parameters), innermost(stock).__name__
+    names, label = tuple(parameters), getattr(innermost(stock), "__name__", ours.__name__)
     defaults = {
         n: None if value is inspect.Parameter.empty else value for n, value in parameters.items()
     }

@@ -44,18 +44,25 @@ def _replacement(name: str, stock: Any) -> Function | str:
 
 def _add_model(plan: Plan, module: ModuleType) -> None:
     model = module.__name__.rpartition(".modeling_")[2].removeprefix("modeling_")
-    used = {name for layer in _discovery.layers_in(module) for name in _discovery.names_used(layer)}
+    used: set[str] = set()
+    for layer in _discovery.layers_in(module):
+        with plan.skipping_on_error(f"{model}.{layer.__name__}", "cannot be inspected"):
+            used |= _discovery.names_used(layer)
     for name in (*RECURRENCES, *_COMPANIONS):
         stock = stock_of(vars(module).get(name))
         if not callable(stock) or (name in _COMPANIONS and name not in used):
             continue
-        found = _replacement(name, stock) if name in used else "is not looked up by a running layer"
-        if isinstance(found, str):
-            plan.skipped[f"{model}.{name}"] = found
+        if name not in used:
+            plan.skipped[f"{model}.{name}"] = "is not looked up by a running layer"
             continue
-        plan.replacements[module, name] = stock, found
-        if name in RECURRENCES:
-            plan.models.add(model)
+        with plan.skipping_on_error(f"{model}.{name}", "cannot be inspected"):
+            found = _replacement(name, stock)
+            if isinstance(found, str):
+                plan.skipped[f"{model}.{name}"] = found
+                continue
+            plan.replacements[module, name] = stock, found
+            if name in RECURRENCES:
+                plan.models.add(model)
 
 
 def _overridden_model_types() -> set[str]:
@@ -66,10 +73,8 @@ def _import_models(plan: Plan) -> None:
     """They import FLA if it is installed, which would make AutoModel load FLA's own Mamba."""
     overridden = _overridden_model_types()
     for name in _discovery.model_modules_naming(transformers, tuple(RECURRENCES)):
-        try:
+        with plan.skipping_on_error(name, "cannot be imported"):
             importlib.import_module(name)
-        except Exception as error:
-            plan.skipped[name] = f"cannot be imported ({error!r})"
     for name in _overridden_model_types() - overridden:
         own = getattr(transformers, CONFIG_MAPPING_NAMES[name])
         CONFIG_MAPPING.register(name, own, exist_ok=True)
