@@ -125,11 +125,22 @@ def _differentiate(
 forward.register_autograd(_differentiate, setup_context=_save_inputs)
 
 
-def _refuse_tangents(kernel: Any, keys: Any, *arguments: Any) -> Any:
-    if forward_ad._current_level >= 0:
-        for tensor in arguments:
-            if isinstance(tensor, Tensor) and _tangent(tensor) is not None:
-                raise NotImplementedError("qdelta has no forward-mode derivative")
+def _refuse_second_derivative(ctx: Any, gradients: list[Tensor]) -> None:
+    raise NotImplementedError("qdelta has no second derivative")
+
+
+backward.register_autograd(_refuse_second_derivative)
+
+
+def _refuse_other_derivatives(kernel: Any, keys: Any, *arguments: Any) -> Any:
+    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+    if forward_ad._current_level >= 0 and any(_tangent(t) is not None for t in tensors):
+        raise NotImplementedError("qdelta has no forward-mode derivative")
+    transformed = torch._C._are_functorch_transforms_active() and torch.is_grad_enabled()
+    if transformed and any(tensor.requires_grad for tensor in tensors):
+        raise NotImplementedError(
+            "qdelta has no gradient under torch.func's grad, vjp or jacrev: use torch.autograd"
+        )
     return kernel.call_boxed(keys, *arguments)
 
 
@@ -143,5 +154,5 @@ _library = torch.library.Library("qdelta", "IMPL")  # type: ignore[no-untyped-ca
 for _name, _key in itertools.product(__all__, ("AutogradCPU", "AutogradCUDA")):
     _kernel = torch.library.get_kernel(f"qdelta::{_name}", _key)
     _library.impl(  # type: ignore[no-untyped-call]
-        _name, functools.partial(_refuse_tangents, _kernel), _key, with_keyset=True
+        _name, functools.partial(_refuse_other_derivatives, _kernel), _key, with_keyset=True
     )

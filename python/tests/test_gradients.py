@@ -89,7 +89,7 @@ def test_only_the_inputs_are_saved():
 def test_derivatives_that_we_lack_are_refused():
     case = leaves(make_case())
     (first,) = torch.autograd.grad(qdelta.forward(**case)[0].sum(), case["k"], create_graph=True)
-    with pytest.raises(RuntimeError, match=r"qdelta.backward"):
+    with pytest.raises(NotImplementedError, match="no second derivative"):
         first.sum().backward()
     case = make_case()
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):

@@ -114,6 +114,24 @@ def test_a_call_without_tangents_is_a_constant_to_forward_mode():
     assert_near(got, oracle(**case | {"v": 2 * case["v"]})[0], 1e-13)
 
 
+def test_the_gradients_of_torch_func_are_refused_by_name():
+    case = small_case()
+
+    def loss(k):
+        return by_forward(**case | {"k": k}).sum()
+
+    for transform in (torch.func.grad, torch.func.jacrev):
+        with pytest.raises(NotImplementedError, match=r"use torch\.autograd"):
+            transform(loss)(case["k"])
+
+
+def test_autograd_follows_a_call_under_vmap():
+    case = leaves(small_case())
+    out = vmap(lambda v: by_forward(**case | {"v": v}))(case["v"][None])
+    got, want = (torch.autograd.grad(o.sum(), case["k"]) for o in (out, oracle(**case)[0]))
+    assert_near(got, want, 1e-12)
+
+
 def test_a_tangent_on_an_incoming_gradient_is_refused():
     case = leaves(small_case())
     out = by_forward(**case)
