@@ -221,7 +221,8 @@ def _stands_for(old: Tensor | None, new: Any) -> bool:
     if old is None or not isinstance(new, Tensor) or new is old:
         return new is old
     hooked = isinstance(new.grad_fn, torch.autograd.function.BackwardCFunction)
-    return hooked and new.is_set_to(old)
+    # A view may have other strides on an axis of one element, so is_set_to is too strict.
+    return hooked and new.squeeze().is_set_to(old.squeeze())
 
 
 def _unflatten(tensors: Any, layout: list[Any]) -> Cache:

@@ -1,6 +1,7 @@
 """`qdelta.lm` as a transformers model, and beside the models whose checkpoints it reads."""
 
 import copy
+import dataclasses
 import json
 
 import pytest
@@ -53,6 +54,19 @@ def test_the_auto_classes_load_what_was_saved(name, tmp_path):
     assert torch.equal(loaded(ids).logits, want.logits)
     body = transformers.AutoModel.from_pretrained(tmp_path)
     assert torch.equal(body(ids, return_dict=False)[0], want.hidden_states[2])
+
+
+def test_the_cache_survives_a_wrapper_that_copies_dataclasses():
+    def as_fsdp_does(block, arguments):
+        return tuple(
+            dataclasses.replace(a) if dataclasses.is_dataclass(a) else a for a in arguments
+        )
+
+    model, ids = build(), tokens(2, 6)
+    want, cache = model(ids).logits, lm.QDeltaCache(model.config)
+    for block in model.model.layers:
+        block.register_forward_pre_hook(as_fsdp_does)
+    assert_same(torch.cat([model(part, cache=cache).logits for part in ids.split(3, 1)], 1), want)
 
 
 @pytest.mark.parametrize("name", MODELS)

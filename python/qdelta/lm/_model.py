@@ -38,12 +38,15 @@ class SwiGLU(Module):
 class QDeltaBlock(GradientCheckpointingLayer):  # type: ignore[misc]
     def __init__(self, config: QDeltaConfig, index: int) -> None:
         super().__init__()
+        self.index = index
         self.mixer_norm = RMSNorm(config.hidden_size, config.norm_eps)
         self.mixer = Attention(config) if index in attention_layers(config) else Mixer(config)
         self.mlp_norm = RMSNorm(config.hidden_size, config.norm_eps)
         self.mlp = SwiGLU(config)
 
-    def forward(self, hidden: Tensor, layer_cache: Any, layout: Layout) -> Tensor:
+    def forward(self, hidden: Tensor, cache: QDeltaCache | None, layout: Layout) -> Tensor:
+        # It takes the whole model's cache, because FSDP would hand it a copy of a layer's.
+        layer_cache = None if cache is None else cache.layers[self.index]
         hidden = hidden + self._mix(self.mixer_norm(hidden), layer_cache, layout)
         out: Tensor = hidden + self.mlp(self.mlp_norm(hidden))
         return out
@@ -121,10 +124,10 @@ class QDeltaModel(_QDeltaPreTrainedModel):
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
         inputs = []
-        for index, block in enumerate(self.layers):
+        for block in self.layers:
             if output_hidden_states:
                 inputs.append(hidden)
-            hidden = block(hidden, None if cache is None else cache.layers[index], layout)
+            hidden = block(hidden, cache, layout)
         hidden = self.norm(hidden)
         if cache is not None:
             cache.tokens += hidden.shape[1]
