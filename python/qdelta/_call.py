@@ -143,9 +143,9 @@ def token_range(call: Call, begin: int, end: int) -> Call:
 
 
 def shape_of(name: str, array: Any, symbols: str, rank: int) -> Any:
-    if array is None:
-        raise bad(name, symbols, "none")
-    shape = array.shape
+    shape = getattr(array, "shape", None)
+    if shape is None:
+        raise bad(name, symbols, "none" if array is None else f"a {type(array).__name__}")
     if len(shape) != rank:
         raise bad(name, symbols, list(shape))
     return shape

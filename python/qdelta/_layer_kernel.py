@@ -1,4 +1,4 @@
-"""The one place where layers call the kernel: those of `qdelta.nn`, and patched transformers'."""
+"""The one place where layers call the kernel: `qdelta.nn`'s, and those of transformers and FLA."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ _thread = threading.local()
 
 
 def layer_kernel(call: Call, final_state: bool) -> tuple[Any, Any]:
-    """The output, and the final state or None. The call has g, β and λ, never raw gates."""
+    """The output, and the final state or None."""
     kernel: Kernel | None = getattr(_thread, "kernel", None)
     if kernel is None:
         return run(call, final_state)

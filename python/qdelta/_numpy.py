@@ -44,6 +44,15 @@ def ones(like: Any, shape: tuple[int, ...]) -> Any:
     return np.broadcast_to(np.ones((), np.float64 if like.itemsize == 8 else np.float32), shape)
 
 
+def arange(like: Any, count: int) -> Any:
+    return np.arange(count)
+
+
+def zero_padding(array: Any, cu_seqlens: Any) -> Any:
+    """Only autograd needs it."""
+    return array
+
+
 def cast(array: Any, dtype: Any) -> Any:
     return array.astype(dtype, copy=False)
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qdelta._call import RAW_GATES, Call, bad
+from qdelta._call import PER_TOKEN, RAW_GATES, Call, bad
+from qdelta._padding import zero_padding
 
 _FORMS = (("g", "alpha", "a"), ("beta", "beta_logit"), ("lam", "lam_logit"))
 
@@ -86,6 +87,10 @@ def _log(alpha: Tensor) -> Tensor:
 
 def without_raw_gates(call: Call) -> Call:
     _require_consistent(call)
+    for name in RAW_GATES:
+        if name in PER_TOKEN and getattr(call, name) is not None:
+            zeroed: dict[str, Any] = {name: zero_padding(getattr(call, name), call.cu_seqlens)}
+            call = call._replace(**zeroed)
     g, beta, lam = call.g, call.beta, call.lam
     if call.alpha is not None:
         g = _log(call.alpha)

@@ -7,11 +7,24 @@ from torch import Tensor
 
 from qdelta import _autograd, _eager, _onnx, ops
 from qdelta._call import DIFFERENTIABLE, RAW_GATES, Call, bad, require_arrays, tensors_of
+from qdelta._padding import zero_padding
 from qdelta._raw_gates import widen, without_raw_gates
 from qdelta._schemas import ADVANCE, FORWARD, join
 from qdelta._tracing import need_gradient
 
-__all__ = ["advance", "backward", "cast", "explain", "flip", "forward", "library", "ones", "widen"]
+__all__ = [
+    "advance",
+    "arange",
+    "backward",
+    "cast",
+    "explain",
+    "flip",
+    "forward",
+    "library",
+    "ones",
+    "widen",
+    "zero_padding",
+]
 
 library = torch
 
@@ -110,6 +123,10 @@ def explain(call: Call, more: dict[str, Any] | None, backward: bool) -> dict[str
 def ones(like: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Ones of at least single precision, which share one element."""
     return widen(like.new_ones(())).expand(shape)
+
+
+def arange(like: Tensor, count: int) -> Tensor:
+    return torch.arange(count, device=like.device)
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn import Linear, Module, Parameter, functional
 
 from qdelta._cache import Cache, RecentCall, fork, refuse_recomputation, store
-from qdelta._call import Call, bad
+from qdelta._call import Call, bad, shape_of
 from qdelta._convolution import causal_convolution
 from qdelta._layer_kernel import layer_kernel
+from qdelta._padding import zero_padding
 from qdelta._parameters import new_parameter
 from qdelta._raw_gates import softplus_decay, widen
 
@@ -214,7 +215,8 @@ class QDelta(Module):
         """Mixes the tokens, after those that `cache` has seen, and brings the cache up to date.
 
         Args:
-            cu_seqlens: [N + 1], the bounds of packed sequences, with B = 1.
+            cu_seqlens: [N + 1], the bounds of packed sequences, with B = 1. Any tokens after the
+                last bound are padding.
             mask: [B, T], false or 0 at padding, which is skipped and has zero output.
         """
         sequences = self._count_sequences(hidden, cache, cu_seqlens, mask)
@@ -260,6 +262,7 @@ class QDelta(Module):
         padding = None if kept is None else ~kept[..., None]
         if padding is not None:
             hidden = hidden.masked_fill(padding, 0)
+        hidden = zero_padding(hidden, cu_seqlens)
 
         qkv = projected = self.qkv_proj(hidden)
         before = history = None
@@ -294,16 +297,24 @@ class QDelta(Module):
         """Some of torch's own operators answer a weight on the meta device with garbage."""
         if hidden.is_meta:
             return
-        for name in _INITIALISERS:
-            if hasattr(self, name) and getattr(self, name).is_meta:
-                raise bad(name, f"a parameter on {hidden.device}", "one on the meta device")
+        for prefix, module in self.named_modules():
+            # Offloading wraps or hooks a projection, and fetches its weight only when it is called.
+            fetches = module._forward_pre_hooks or "forward" in vars(module)
+            if module is not self and (fetches or type(module) is not Linear):
+                continue
+            for name, parameter in module._parameters.items():
+                if parameter is not None and parameter.is_meta:
+                    path = f"{prefix}.{name}" if prefix else name
+                    raise bad(path, f"a parameter on {hidden.device}", "one on the meta device")
 
     def _count_sequences(
         self, hidden: Tensor, cache: Cache | None, cu_seqlens: Tensor | None, mask: Tensor | None
     ) -> int:
         if hidden.ndim != 3 or hidden.shape[2] != self.hidden_size:
             raise bad("hidden", f"[B, T, {self.hidden_size}]", list(hidden.shape))
-        if mask is not None and mask.shape != hidden.shape[:2]:
+        if cache is not None and not isinstance(cache, Cache):
+            raise bad("cache", "a qdelta.nn.Cache", f"a {type(cache).__name__}")
+        if mask is not None and shape_of("mask", mask, "[B, T]", 2) != hidden.shape[:2]:
             raise bad("mask", f"[B, T] = {list(hidden.shape[:2])}", list(mask.shape))
         sequences = hidden.shape[0]
         if cu_seqlens is not None:
@@ -311,7 +322,7 @@ class QDelta(Module):
                 raise bad("mask", "none beside cu_seqlens", list(mask.shape))
             if sequences != 1:
                 raise bad("cu_seqlens", "B = 1", f"hidden of {list(hidden.shape)}")
-            if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < 2:
+            if shape_of("cu_seqlens", cu_seqlens, "[N + 1]", 1)[0] < 2:
                 raise bad("cu_seqlens", "[N + 1]", list(cu_seqlens.shape))
             sequences = cu_seqlens.shape[0] - 1
         if cache is not None and cache.history is not None:

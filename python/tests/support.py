@@ -154,6 +154,24 @@ def assert_near(got, want, tolerance=2e-6, name=""):
         assert error <= tolerance, f"{name}: error {error:.2e}"
 
 
+def assert_padding_is_not_read(function, case):
+    """Six more tokens of NaN, after the last bound, change no result and no gradient."""
+
+    def padded(tensor, value):
+        is_per_token = tensor.ndim > 2 and len(tensor) == 1  # A case has several sequences.
+        room = tensor.new_full((1, 6, *tensor.shape[2:]), value)
+        return torch.cat([tensor, room], 1) if is_per_token else tensor
+
+    def results(case):
+        inputs = {n: t for n, t in case.items() if getattr(t, "requires_grad", False)}
+        out, state = function(**case)
+        found = torch.autograd.grad(out.square().sum() + state.sum(), list(inputs.values()))
+        return dict(zip(inputs, found, strict=True)) | {"out": out, "state": state}
+
+    got = results(leaves(each(case, lambda tensor: padded(tensor, torch.nan))))
+    assert_near(got, each(results(leaves(case)), lambda tensor: padded(tensor, 0)), 1e-11)
+
+
 def run_python(*arguments, **environment):
     """The standard output of a fresh interpreter, which has to succeed."""
     command = [sys.executable, *map(str, arguments)]

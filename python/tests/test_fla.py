@@ -8,7 +8,17 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors import safe_open
-from support import as_numpy, assert_near, each, gradients, leaves, make_case, oracle, single
+from support import (
+    as_numpy,
+    assert_near,
+    assert_padding_is_not_read,
+    each,
+    gradients,
+    leaves,
+    make_case,
+    oracle,
+    single,
+)
 from torch.nn.functional import pad, softplus
 
 import qdelta
@@ -174,8 +184,11 @@ def test_the_output_goes_where_the_caller_says(name, kind):
     given = kind(case | {"out": buffer[..., :6]})
     assert by_our_names(name)(**given)[0] is given["out"]
     assert_near(buffer, pad(oracle(**case)[0], (0, 6)))
-    with pytest.raises(qdelta.Error, match="out: expected"):
-        by_our_names(name)(**kind(case | {"out": buffer}))
+    for wrong in (buffer, buffer[..., :6].long()):
+        with pytest.raises(qdelta.Error, match="out: expected"):
+            by_our_names(name)(**kind(case | {"out": wrong}))
+    with pytest.raises(qdelta.Error, match=r"out: expected .* on meta"):
+        by_our_names(name)(**kind(case), out=buffer[..., :6].to("meta"))
 
 
 @pytest.mark.parametrize("name", having("use_graph"))
@@ -214,6 +227,15 @@ def test_reverse(name, bounds):
     out, state = oracle(**case | mirrored)
     for kind in (dict, as_numpy):
         assert_near(by_our_names(name)(**kind(case), reverse=True), (out[:, order], state))
+
+
+@pytest.mark.parametrize("name", having("reverse"))
+def test_reverse_with_bounds_that_end_early_or_are_bad(name):
+    case = make_case(FUNCTIONS[name], bounds=[0, 5, 21]) | {"reverse": True}
+    assert_padding_is_not_read(by_our_names(name), case)
+    for bounds in ([2, 5, 21], [0, 5, 22], [0, 9, 5], []):
+        with pytest.raises(qdelta.Error, match=r"^cu_seqlens: expected"):
+            by_our_names(name)(**case | {"cu_seqlens": torch.tensor(bounds).long()})
 
 
 @pytest.mark.parametrize("kind", [dict, as_numpy])

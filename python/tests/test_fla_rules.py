@@ -6,7 +6,7 @@ import math
 
 import pytest
 import torch
-from support import as_numpy, assert_near, each, gradients, single
+from support import as_numpy, assert_near, assert_padding_is_not_read, each, gradients, single
 from torch.nn.functional import normalize
 
 import qdelta
@@ -172,6 +172,11 @@ def test_the_l2_norm_and_grouped_heads(name):
     want = textbook(name, **case | {key: x.expand_as(case[key]) for key, x in shared.items()})
     longer = {key: 5 * x for key, x in shared.items()}
     assert_near(ours(name)(**case | longer, use_qk_l2norm_in_kernel=True), want)
+
+
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if "product" not in name])
+def test_tokens_after_the_last_bound_are_padding(name):
+    assert_padding_is_not_read(ours(name), make_case(name, [0, 2, 7]))
 
 
 @EVERY_FUNCTION

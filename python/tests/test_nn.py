@@ -2,6 +2,7 @@
 
 import itertools
 
+import accelerate
 import pytest
 import torch
 from support import assert_near, oracle
@@ -167,7 +168,7 @@ def test_a_layer_that_is_built_on_the_meta_device():
     with torch.device("meta"):
         layer = QDelta(16, 2)
         assert layer(torch.empty(1, 5, 16)).shape == (1, 5, 16)
-    with pytest.raises(qdelta.Error, match=r"^norm_weight: .* meta"):
+    with pytest.raises(qdelta.Error, match=r"^conv_weight: .* meta"):
         layer(torch.randn(1, 5, 16))
     assert_initialised(layer.double().to_empty(device="cpu"))
 
@@ -193,3 +194,36 @@ def test_from_pretrained_initialises_only_what_a_checkpoint_lacks(tmp_path):
     assert_initialised(loaded)
     for name, parameter in saved.mixer.named_parameters():
         assert torch.equal(loaded.get_parameter(name), parameter), name
+
+
+def test_tokens_after_the_last_bound_are_padding(layer):
+    h, bounds, parameters = hidden(1, 9), torch.tensor([0, 2, 6]), list(layer.parameters())
+    h[:, 6:] = torch.nan
+    caches = Cache(), Cache()
+    got, want = (
+        layer(h, caches[0], cu_seqlens=bounds),
+        layer(h[:, :6], caches[1], cu_seqlens=bounds),
+    )
+    assert not got[:, 6:].any()
+    assert_near((got[:, :6], caches[0].state), (want, caches[1].state), 1e-13)
+    assert_near(*(torch.autograd.grad(y.square().sum(), parameters) for y in (got, want)), 1e-12)
+
+
+def test_any_parameter_that_is_left_on_the_meta_device_is_named(layer):
+    for name, parameter in layer.named_parameters():
+        with pytest.raises(qdelta.Error, match=f"^{name}: expected a parameter on cpu"):
+            torch.func.functional_call(layer, {name: parameter.to("meta")}, hidden(1, 3))
+
+
+def test_weights_that_are_offloaded_are_not_taken_for_missing():
+    layer, h = QDelta(16, 2, decay="key").double(), hidden(1, 3)
+    want = layer(h)
+    accelerate.cpu_offload(layer, torch.device("cpu"))
+    assert layer.qkv_proj.weight.is_meta
+    assert_near(layer(h), want, 1e-13)
+
+
+@pytest.mark.parametrize("name", ["cache", "cu_seqlens", "mask"])
+def test_a_list_in_place_of_an_argument_is_named(name):
+    with pytest.raises(qdelta.Error, match=f"^{name}: expected .*, got a list"):
+        QDelta(16, 2).double()(hidden(1, 2), **{name: [0, 2]})

@@ -4,16 +4,31 @@ import math
 
 import pytest
 import torch
-from support import assert_near, gradients, leaves, make_case, oracle, single
+from support import (
+    assert_near,
+    assert_padding_is_not_read,
+    gradients,
+    leaves,
+    make_case,
+    oracle,
+    single,
+)
 from torch.nn.functional import softplus
 
 import qdelta
-from qdelta.fla import chunk_kda
+from qdelta.fla import chunk_kda, fused_recurrent_gated_delta_rule
 
 
 def kda(lower_bound):
     return lambda a, a_log, **case: chunk_kda(
         g=a, A_log=a_log, **case, use_gate_in_kernel=True, lower_bound=lower_bound,
+        output_final_state=True,
+    )  # fmt: skip
+
+
+def on_top_of_key_decay(a, a_log, **case):
+    return fused_recurrent_gated_delta_rule(
+        g=a, A_log=a_log, gk=torch.full_like(case["k"], -0.1), **case, use_gate_in_kernel=True,
         output_final_state=True,
     )  # fmt: skip
 
@@ -82,3 +97,26 @@ def test_the_bounded_gate_takes_the_same_with_and_without_autograd(kind):
     ):
         with pytest.raises(qdelta.Error, match="lower_bound: expected"):
             qdelta.forward(**kind(case), **wrong)
+
+
+@pytest.mark.parametrize(
+    "function", [kda(torch.tensor(-5.0)), on_top_of_key_decay], ids=["tensor-bound", "gk"]
+)
+@pytest.mark.parametrize("a", [math.inf, -math.inf])
+def test_gates_that_fla_computes_outside_the_kernel_saturate_too(function, a):
+    case = single(make_case("gdn"))
+    case |= {"a": case.pop("g"), "a_log": torch.zeros(2)}
+    case["a"][:, 7] = a
+    found = gradients(function, case)
+    assert all(gradient.isfinite().all() and gradient.any() for gradient in found.values())
+
+
+@pytest.mark.parametrize(
+    "function", [qdelta.forward, kda(-5.0), kda(torch.tensor(-5.0)), on_top_of_key_decay]
+)
+def test_raw_gates_after_the_last_bound_reach_no_gradient(function):
+    case = make_case("gdn", bounds=[0, 2, 6])
+    case |= {"a": case.pop("g"), "a_log": torch.zeros(2).double()}
+    if function is qdelta.forward:
+        case["beta_logit"] = case.pop("beta")
+    assert_padding_is_not_read(function, case)

@@ -70,7 +70,7 @@ def fused_recurrent_gated_delta_rule(
     """Gated DeltaNet, token by token. `gk` is a decay per key, on top of `g`."""
     refuse(gv=gv)
     gates = decay_fields(g, use_gate_in_kernel, A_log, dt_bias)
-    gates = gates if gk is None else with_key_decay(gates, gk)
+    gates = gates if gk is None else with_key_decay(gates, gk, cu_seqlens)
     gates |= beta_fields(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     call = Call(
         q, k, v, initial_state=initial_state, cu_seqlens=cu_seqlens, scale=scale,
@@ -151,7 +151,7 @@ def chunk_kda(
     refuse(cp_context=cp_context)
     require_bound(safe_gate and use_gate_in_kernel, lower_bound)
     a_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
-    gates = decay_fields(g, use_gate_in_kernel, a_log, dt_bias, lower_bound)
+    gates = decay_fields(g, use_gate_in_kernel, a_log, dt_bias, lower_bound, cu_seqlens)
     gates |= beta_fields(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     chunk = kwargs.get("chunk_size", CHUNK_SIZE)
     call = Call(
@@ -184,7 +184,7 @@ def fused_recurrent_kda(
     **kwargs: Any,
 ) -> tuple[ArrayT, Any]:
     """Kimi Delta Attention, token by token."""
-    gates = decay_fields(g, use_gate_in_kernel, A_log, dt_bias, lower_bound)
+    gates = decay_fields(g, use_gate_in_kernel, A_log, dt_bias, lower_bound, cu_seqlens)
     gates |= beta_fields(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     call = Call(
         q, k, v, initial_state=initial_state, cu_seqlens=cu_seqlens, scale=scale,

@@ -10,6 +10,7 @@ from qdelta.fla._rewrite import (
     one_step_of_each_token,
     reading_before_decay,
     require_shape,
+    zero_padding,
     zeros_like,
 )
 
@@ -23,7 +24,7 @@ def _dplr(
     for name, array in (("q", q), ("a", a), ("b", b), ("gk", g)):
         require_shape(name, array, v, shape)
     require_shape("v", v, v, (*shape[:3], v.shape[-1]))
-    x, g = reading_before_decay(-a, g)
+    x, g = reading_before_decay(*zero_padding(call.cu_seqlens, -a, g))
     steps = {
         "q": (zeros_like(q), q),
         "k": (b, k),
@@ -144,6 +145,7 @@ def fused_mul_recurrent_rwkv7(
     """RWKV-7, token by token, from the key `kk` that it removes and the rate `a` of that."""
     require_shape("kk", kk, v, k.shape)
     require_shape("a", a, v, k.shape)
+    kk, a = zero_padding(cu_seqlens, kk, a)
     return fused_recurrent_dplr_delta_rule(
         r, k, v, -kk, kk * a, w, scale, initial_state, output_final_state, reverse, cu_seqlens
     )

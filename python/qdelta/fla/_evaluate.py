@@ -3,28 +3,49 @@
 import itertools
 from typing import Any
 
-from qdelta._call import PER_TOKEN, Call, Keywords, bad, result_shapes, token_range
-from qdelta._kernels import advance, backend_of, run
+from qdelta._call import PER_TOKEN, Call, Keywords, bad, result_shapes, shape_of, token_range
+from qdelta._kernels import advance, backend_of
+from qdelta._layer_kernel import layer_kernel
 from qdelta.fla._gates import zeros
+
+
+def _reversed_tokens(array: Any, bounds: Any) -> Any:
+    """Last to first, with any padding still at the end. Doing it twice undoes it."""
+    backend, tokens = backend_of(array), array.shape[1]
+    if bounds is None:
+        return backend.flip(array, 1)
+    return array[:, (bounds[-1] - 1 - backend.arange(array, tokens)) % max(tokens, 1)]
 
 
 def _reversed(call: Call) -> Call:
     """Tokens last to first. Packed sequences then come last to first too."""
-    flip = backend_of(call.q).flip
-    flipped = {n: flip(getattr(call, n), 1) for n in PER_TOKEN if getattr(call, n) is not None}
-    call = call._replace(**flipped)
-    if call.cu_seqlens is None:
+    flip, bounds = backend_of(call.q).flip, call.cu_seqlens
+    if bounds is not None and shape_of("cu_seqlens", bounds, "[N + 1]", 1)[0] == 0:
+        raise bad("cu_seqlens", "[N + 1]", [0])
+    given = {name: getattr(call, name) for name in PER_TOKEN if getattr(call, name) is not None}
+    call = call._replace(**{name: _reversed_tokens(a, bounds) for name, a in given.items()})
+    if bounds is None:
         return call
     state = None if call.initial_state is None else flip(call.initial_state, 0)
-    return call._replace(initial_state=state, cu_seqlens=call.q.shape[1] - flip(call.cu_seqlens, 0))
+    # The first and the last bound stay as they are, for the kernels to refuse if they are bad.
+    return call._replace(initial_state=state, cu_seqlens=bounds[0] + bounds[-1] - flip(bounds, 0))
+
+
+def _device(array: Any) -> Any:
+    return getattr(array, "device", "cpu")  # which NumPy 1 lacks
 
 
 def deliver(result: Any, dtype: Any, out: Any) -> Any:
     """The output in `out` if that is given, and otherwise in this type."""
     if out is None:
         return result if result.dtype == dtype else backend_of(result).cast(result, dtype)
-    if backend_of(out) is not backend_of(result) or out.shape != result.shape:
-        raise bad("out", f"an array like v, of {list(result.shape)}", list(out.shape))
+    expected = f"an array like v, of {list(result.shape)}"
+    if shape_of("out", out, expected, 4) != result.shape:
+        raise bad("out", expected, list(out.shape))
+    # An assignment would truncate to integers, and would write nothing to the meta device.
+    same_library = backend_of(out) is backend_of(result)
+    if not same_library or "float" not in str(out.dtype) or _device(out) != _device(result):
+        raise bad("out", expected, f"{out.dtype} on {_device(out)}")
     out[...] = result
     return out
 
@@ -33,12 +54,11 @@ def evaluate(
     call: Call, output_final_state: bool, reverse: bool = False, out: Any = None
 ) -> tuple[Any, Any]:
     """The output, in q's type as FLA has it, and the final state or None."""
-    result, state = run(_reversed(call) if reverse else call, bool(output_final_state))
+    result, state = layer_kernel(_reversed(call) if reverse else call, bool(output_final_state))
     if reverse:
-        flip = backend_of(result).flip
-        result = flip(result, 1)
+        result = _reversed_tokens(result, call.cu_seqlens)
         if state is not None and call.cu_seqlens is not None:
-            state = flip(state, 0)
+            state = backend_of(state).flip(state, 0)
     return deliver(result, call.q.dtype, out), state
 
 

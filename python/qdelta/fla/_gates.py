@@ -6,6 +6,9 @@ from typing import Any
 from qdelta._call import bad, shape_of
 from qdelta._kernels import backend_of
 
+# An infinite input would make a gradient of 0 times ∞.
+_LARGEST_INPUT = 1e20
+
 
 def zeros(like: Any, shape: tuple[int, ...]) -> Any:
     """In at least single precision."""
@@ -14,6 +17,8 @@ def zeros(like: Any, shape: tuple[int, ...]) -> Any:
 
 def _in_shape(name: str, array: Any, *shapes: tuple[int, ...]) -> Any:
     """FLA reads these tensors as flat memory, so only their size matters."""
+    if not hasattr(array, "shape"):
+        raise bad(name, f"an array of {list(shapes[0])}", f"a {type(array).__name__}")
     for shape in shapes:
         if math.prod(array.shape) == math.prod(shape):
             return array if array.shape == shape else array.reshape(shape)
@@ -21,9 +26,14 @@ def _in_shape(name: str, array: Any, *shapes: tuple[int, ...]) -> Any:
 
 
 def decay_fields(
-    g: Any, in_kernel: bool, a_log: Any, dt_bias: Any, lower_bound: float | None = None
+    g: Any,
+    in_kernel: bool,
+    a_log: Any,
+    dt_bias: Any,
+    lower_bound: float | None = None,
+    bounds: Any = None,
 ) -> dict[str, Any]:
-    """As in FLA, the other three mean nothing unless the gate is computed in the kernel."""
+    """As in FLA, a_log, dt_bias and lower_bound mean nothing without the gate in the kernel."""
     if not in_kernel:
         return {"g": g}
     if g is None or g.ndim not in (3, 4):
@@ -37,7 +47,7 @@ def decay_fields(
         dt_bias = _in_shape("dt_bias", dt_bias, tuple(g.shape[2:]), heads)
     if lower_bound is None or (isinstance(lower_bound, int | float) and lower_bound < 0):
         return {"a": g, "a_log": a_log, "dt_bias": dt_bias, "lower_bound": lower_bound}
-    return {"g": lower_bound * _sigmoid_gate(g, a_log, dt_bias)}
+    return {"g": lower_bound * _sigmoid_gate(backend_of(g).zero_padding(g, bounds), a_log, dt_bias)}
 
 
 def _sigmoid_gate(a: Any, a_log: Any, dt_bias: Any) -> Any:
@@ -46,7 +56,7 @@ def _sigmoid_gate(a: Any, a_log: Any, dt_bias: Any) -> Any:
     a = backend.widen(a) if dt_bias is None else backend.widen(a) + dt_bias.reshape(per_head)
     # The gate is saturated long before the rate would overflow.
     rate = backend.library.exp(backend.widen(a_log).clip(max=40)).reshape(per_head)
-    return (1 + backend.library.tanh(rate * a / 2)) / 2
+    return (1 + backend.library.tanh(rate * a.clip(-_LARGEST_INPUT, _LARGEST_INPUT) / 2)) / 2
 
 
 def require_bound(is_required: bool, lower_bound: float | None) -> None:
@@ -54,7 +64,7 @@ def require_bound(is_required: bool, lower_bound: float | None) -> None:
         raise bad("lower_bound", "a number, with safe_gate and use_gate_in_kernel", "none")
 
 
-def with_key_decay(fields: dict[str, Any], gk: Any) -> dict[str, Any]:
+def with_key_decay(fields: dict[str, Any], gk: Any, bounds: Any) -> dict[str, Any]:
     """The result of `decay_fields`, with a decay per key on top of that per head."""
     g = fields.get("a", fields.get("g"))
     if g is None:
@@ -64,6 +74,7 @@ def with_key_decay(fields: dict[str, Any], gk: Any) -> dict[str, Any]:
     backend = backend_of(g)
     g = backend.widen(g)
     if "a" in fields:
+        g = backend.zero_padding(g, bounds).clip(max=_LARGEST_INPUT)
         g = g if fields["dt_bias"] is None else g + fields["dt_bias"]
         softplus = backend.library.logaddexp(g, backend.library.zeros_like(g))
         # Past this the decay is total, and the rate would overflow.

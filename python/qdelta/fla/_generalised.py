@@ -14,6 +14,7 @@ from qdelta.fla._rewrite import (
     per_value_head,
     reading_before_decay,
     require_shape,
+    zero_padding,
     zeros_like,
 )
 
@@ -23,9 +24,10 @@ def _comba(call: Call, p: Any) -> Call:
     p = call.k if p is None else p
     require_shape("p", p, call.v, call.k.shape)
     require_shape("g", call.g, call.v, call.v.shape[:3])
+    p, g = zero_padding(call.cu_seqlens, p, call.g)
     p = per_value_head(normalised(p) if call.l2norm else p, call.v)
     require_shape("k", call.k, call.v, (*call.v.shape[:2], *call.k.shape[2:]))
-    x, g = reading_before_decay(p, call.g)
+    x, g = reading_before_decay(p, g)
     return call._replace(x=x, g=g, **beta_fields(call.beta, call.v))
 
 
@@ -74,12 +76,13 @@ def fused_recurrent_comba(
 
 def _gdn2(call: Call, b: Any, w: Any) -> Call:
     """S = S' + k (w ⊙ v − S'ᵀ(b ⊙ k))ᵀ: x is b ⊙ k, and β is 1."""
-    keys = per_value_head(normalised(call.k) if call.l2norm else call.k, call.v)
+    k, v = zero_padding(call.cu_seqlens, call.k, call.v)
+    keys = per_value_head(normalised(k) if call.l2norm else k, v)
     require_shape("b", b, call.v, keys.shape)
     require_shape("w", w, call.v, call.v.shape)
-    backend = backend_of(call.v)
-    x, v = backend.cast(b * keys, call.k.dtype), backend.cast(w * call.v, call.v.dtype)
-    return call._replace(x=x, v=v)
+    b, w = zero_padding(call.cu_seqlens, b, w)
+    cast = backend_of(v).cast
+    return call._replace(x=cast(b * keys, k.dtype), v=cast(w * v, v.dtype))
 
 
 def chunk_gdn2(
@@ -108,7 +111,7 @@ def chunk_gdn2(
     refuse(cp_context=cp_context)
     require_bound(safe_gate and use_gate_in_kernel, lower_bound)
     a_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
-    gates = decay_fields(g, use_gate_in_kernel, a_log, dt_bias, lower_bound)
+    gates = decay_fields(g, use_gate_in_kernel, a_log, dt_bias, lower_bound, cu_seqlens)
     chunk = kwargs.get("chunk_size", CHUNK_SIZE)
     call = Call(
         q, k, v, initial_state=initial_state, cu_seqlens=cu_seqlens, scale=scale,
@@ -139,7 +142,7 @@ def fused_recurrent_gdn2(
     **kwargs: Any,
 ) -> tuple[ArrayT, Any]:
     """GDN-2, token by token."""
-    gates = decay_fields(g, use_gate_in_kernel, A_log, dt_bias, lower_bound)
+    gates = decay_fields(g, use_gate_in_kernel, A_log, dt_bias, lower_bound, cu_seqlens)
     call = Call(
         q, k, v, initial_state=initial_state, cu_seqlens=cu_seqlens, scale=scale,
         l2norm=use_qk_l2norm_in_kernel, state_layout=take_keywords(kwargs, state_v_first),

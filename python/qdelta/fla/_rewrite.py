@@ -12,10 +12,16 @@ _LOWEST_LOG_DECAY = {4: -30.0, 8: -100.0}
 
 def require_shape(name: str, array: Any, like: Any, shape: Sequence[int]) -> None:
     """Broadcasting would accept many a wrong shape, and NumPy a tensor without its gradient."""
-    if array is None or tuple(array.shape) != tuple(shape):
-        raise bad(name, str(list(shape)), "none" if array is None else list(array.shape))
+    if not hasattr(array, "shape") or tuple(array.shape) != tuple(shape):
+        expected = str(list(shape))
+        raise bad(name, expected, list(shape_of(name, array, expected, len(shape))))
     if backend_of(array) is not backend_of(like):
         raise bad(name, "the kind of array that v is", type(array).__name__)
+
+
+def zero_padding(bounds: Any, *arrays: Any) -> list[Any]:
+    """The arrays with zeros after the last bound, so that their products get finite gradients."""
+    return [backend_of(array).zero_padding(array, bounds) for array in arrays]
 
 
 def normalised(vectors: Any) -> Any:
