@@ -201,3 +201,47 @@ def test_drafts_without_snapshots(device):
         assert_near(out[:, -4:], want[:, -4:], 1e-5)
         accepted = drafts[:count]
         kept += accepted
+
+
+def test_indices_that_would_be_broadcast_clamped_or_written_twice_are_refused():
+    case, pool = single(make_case("gdn", bounds=[0, 2, 4], state=False)), torch.randn(5, 2, 6, 8)
+    before, kept, tensor = pool.clone(), torch.zeros(2, 2, 6, 8), torch.tensor
+    for slots, chunks, message in [
+        ([1, 1], [0, 0], "initial_state_indices: expected each slot at most once"),
+        ([1, 5], [0, 0], "initial_state_indices: expected entries below"),
+        ([1, 2], [0], r"track_chunk_idx: expected \[N\] = \[2\]"),
+    ]:
+        with pytest.raises(qdelta.Error, match=f"^{message}"):
+            sglang.chunk_gated_delta_rule(
+                **case, initial_state=pool, initial_state_indices=tensor(slots),
+                track_state=kept, track_chunk_idx=tensor(chunks),
+            )  # fmt: skip
+    with pytest.raises(qdelta.Error, match=r"^checkpoint_offsets: expected \[N\] = \[2\]"):
+        vllm.chunk_gated_delta_rule(**case, checkpoint_state=kept, checkpoint_offsets=tensor([64]))
+    with pytest.raises(qdelta.Error, match=r"^num_accepted_tokens: expected at most M = 2"):
+        vllm.fused_recurrent_gated_delta_rule(
+            **case, initial_state=pool, ssm_state_indices=tensor([[1, 2], [3, 4]]),
+            num_accepted_tokens=tensor([3, 1]),
+        )  # fmt: skip
+    assert torch.equal(pool, before)
+    assert not kept.any()
+
+
+@pytest.mark.parametrize("parents", [[-1, 0], [-1, 0, 2], [-1, -1, 0]])
+def test_drafts_that_are_no_tree_are_refused(parents):
+    with pytest.raises(qdelta.Error, match=r"^retrieve_parent_token: expected"):
+        sglang_update(
+            "cpu", *raw_case(), disable_state_update=True,
+            intermediate_states_buffer=torch.zeros(2, 3, 2, 6, 8),
+            intermediate_state_indices=torch.arange(2),
+            retrieve_parent_token=torch.tensor([parents] * 2),
+        )  # fmt: skip
+
+
+@pytest.mark.parametrize("slots", [[1, 0], torch.tensor([1.5, 0]), torch.tensor([1, 0]).numpy()])
+def test_deferred_decode_takes_only_indices_for_slots(slots):
+    pool = torch.zeros(2, 2, 8, 6)
+    with pytest.raises(qdelta.Error, match=r"^slots: expected"):
+        DeferredDecode(pool, slots)
+    with pytest.raises(qdelta.Error, match=r"^slots: expected"):
+        DeferredDecode(pool, torch.arange(2)).reassign(slots)

@@ -1,4 +1,4 @@
-"""What the calls of vLLM and SGLang share. Nothing here reads a tensor's values on the host."""
+"""What the calls of vLLM and SGLang share. Nothing here reads a GPU's tensors on the host."""
 
 import math
 from typing import Any
@@ -36,6 +36,17 @@ def starts_and_lengths(keywords: dict[str, Any]) -> tuple[Tensor, Tensor]:
     if bounds is None:
         bounds = torch.arange(len(v) + 1, device=v.device) * v.shape[1]
     return bounds[:-1].long(), bounds.diff().long()
+
+
+def require_one_each(name: str, indices: Tensor, count: int) -> None:
+    """A single index would be broadcast to every sequence."""
+    if shape_of(name, indices, "[N]", 1)[0] != count:
+        raise bad(name, f"[N] = [{count}]", list(indices.shape))
+
+
+def is_readable(indices: Tensor) -> bool:
+    """Without waiting for a GPU, or breaking a compiled graph."""
+    return indices.is_cpu and not torch.compiler.is_compiling()
 
 
 def _per_token(name: str, gate: Tensor, v: Tensor, *tail: int) -> Tensor:
@@ -104,16 +115,21 @@ def zero_states(keywords: dict[str, Any]) -> Tensor:
 
 
 def advance_with_checkpoints(
-    states: Tensor, live: Tensor, checkpoints: Tensor, chunks: Tensor, keywords: dict[str, Any]
+    states: Tensor,
+    live: Tensor,
+    name: str,
+    checkpoints: Tensor,
+    chunks: Tensor,
+    keywords: dict[str, Any],
 ) -> tuple[Tensor, Tensor]:
     """Returns the output and the final states of the sequences that are `live`.
 
     checkpoints[n] gets the state after chunks[n] · CHUNK tokens, if that is inside the sequence
-    and not at either end.
+    and not at either end. `name` is what the engine calls them.
     """
     count = len(states)
     if checkpoints.shape != states.shape:
-        raise bad("checkpoints", f"[N, Hv, V, K] = {list(states.shape)}", list(checkpoints.shape))
+        raise bad(name, f"[N, Hv, V, K] = {list(states.shape)}", list(checkpoints.shape))
     pool = torch.cat([states.float(), checkpoints.float()])
     rows = torch.arange(count, device=pool.device)
     ends = torch.arange(1, keywords["v"].shape[1] // CHUNK + 1, device=pool.device)

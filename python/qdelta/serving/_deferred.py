@@ -37,8 +37,9 @@ class DeferredDecode:
         for name in keywords:
             if name in (*PER_TOKEN, "cu_seqlens") or name not in Keywords.__annotations__:
                 raise bad(name, "none, because only options hold for every step", "a value")
-        shape_of("slots", slots, "[N]", 1)
+        shape_of("pool", pool, "[slots, Hv, K, V]", 4)
         self._pool, self._period = pool, period
+        self._require_indices(slots)
         self._options: dict[str, Any] = {"padding_slot": padding_slot, **keywords}
         if not keywords.get("batch_invariant"):
             self._options.setdefault("method", "recurrent")
@@ -71,6 +72,7 @@ class DeferredDecode:
 
     def reassign(self, slots: Array) -> None:
         """Changes the slots of the rows. Only the rows that change are flushed."""
+        self._require_indices(slots)
         if slots.shape != self._slots.shape:
             raise bad("slots", f"[N] = {list(self._slots.shape)}", list(slots.shape))
         if self._pending:
@@ -79,6 +81,15 @@ class DeferredDecode:
             for name, held in self._tokens.items():
                 held[changed] = _NO_DECAY.get(name, 0.0)
         self._slots[:] = slots
+
+    def _require_indices(self, slots: Any) -> None:
+        """Copying them would convert any other numbers without a word."""
+        shape_of("slots", slots, "[N]", 1)
+        backend = backend_of(self._pool)
+        integers = (backend.library.int32, backend.library.int64)
+        if backend_of(slots) is not backend or slots.dtype not in integers:
+            expected = "int32 or int64, in the kind of array that the pool is"
+            raise bad("slots", expected, f"{type(slots).__name__} of {slots.dtype}")
 
     def _hold(self, given: dict[str, Any]) -> None:
         for name, array in given.items():

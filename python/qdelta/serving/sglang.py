@@ -69,6 +69,7 @@ def chunk_gated_delta_rule(
         commit = None if inplace_update else torch.zeros_like(slots)
         output = advance(pool, **keywords, slots=slots, commit=commit)
     else:
+        _require_sound_slots(slots, _common.count_sequences(keywords), len(pool), inplace_update)
         output, states = _prefill_and_track(keywords, pool, slots, track_state, track_chunk_idx)
         if inplace_update:
             _scatter(pool, slots, states)
@@ -77,11 +78,26 @@ def chunk_gated_delta_rule(
     return out.index_copy_(1, output_indices.long(), output), None, None
 
 
+def _require_sound_slots(slots: Tensor, count: int, rows: int, written: bool) -> None:
+    """What `advance` would refuse, had it been given the pool and not a copy of its rows."""
+    _common.require_one_each("initial_state_indices", slots, count)
+    if not _common.is_readable(slots):
+        return
+    live = slots[slots >= 0]
+    if (live >= rows).any():
+        raise bad("initial_state_indices", f"entries below the pool's size, {rows}", slots.tolist())
+    if written and len(set(live.tolist())) < len(live):
+        raise bad("initial_state_indices", "each slot at most once", slots.tolist())
+
+
 def _prefill_and_track(
     keywords: dict[str, Any], pool: Tensor, slots: Tensor, tracked: Tensor, chunks: Tensor
 ) -> tuple[Tensor, Tensor]:
+    _common.require_one_each("track_chunk_idx", chunks, len(slots))
     live, states = slots >= 0, pool.index_select(0, slots.clamp_min(0))
-    results = _common.advance_with_checkpoints(states, live, tracked, chunks, keywords)
+    results = _common.advance_with_checkpoints(
+        states, live, "track_state", tracked, chunks, keywords
+    )
     at_start = live & (chunks == 0) & (_common.starts_and_lengths(keywords)[1] > 0)
     tracked.copy_(torch.where(at_start[:, None, None, None], states, tracked))
     return results
@@ -191,6 +207,18 @@ def _as_pool(buffer: Tensor, pool: Tensor, indices: Tensor) -> tuple[Tensor, Ten
     return flat.view(-1, *state), torch.where(indices[:, None] >= 0, slots, -1)
 
 
+def _require_trees(parents: Tensor, lengths: Tensor) -> None:
+    if len(parents) != len(lengths) or (lengths > parents.shape[1]).any():
+        expected = f"a parent for each token of sequences of {lengths.tolist()}"
+        raise bad("retrieve_parent_token", expected, list(parents.shape))
+    token = torch.arange(parents.shape[1])
+    has_parent = (token > 0) & (token < lengths[:, None])
+    if (has_parent & ((parents < 0) | (parents >= token))).any():
+        raise bad(
+            "retrieve_parent_token", "an earlier token for each but the first", parents.tolist()
+        )
+
+
 def _verify_tree(
     keywords: dict[str, Any],
     pool: Tensor,
@@ -205,6 +233,8 @@ def _verify_tree(
         raise bad("retrieve_parent_token", expected, list(parents.shape))
     v: Tensor = keywords["v"]
     first, lengths = _common.starts_and_lengths(keywords)
+    if _common.is_readable(parents):
+        _require_trees(parents, torch.where(slots >= 0, lengths, 0))
     tokens = {name: keywords[name].flatten(0, 1) for name in PER_TOKEN if name in keywords}
     total = len(tokens["v"])
     out = v.new_zeros(total + 1, *v.shape[2:])  # The last row takes the outputs of padding.

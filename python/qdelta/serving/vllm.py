@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qdelta._call import Call, bad
+from qdelta._call import Call, bad, shape_of
 from qdelta._kernels import advance, run
 from qdelta.serving import _common
 
@@ -62,11 +62,13 @@ def chunk_gated_delta_rule(
         states = states.to(torch.float32, copy=True)
         out = advance(states, **keywords)
     else:
+        count = _common.count_sequences(keywords)
+        _common.require_one_each("checkpoint_offsets", checkpoint_offsets, count)
         whole = checkpoint_offsets % _common.CHUNK == 0
         chunks = torch.where(whole, checkpoint_offsets // _common.CHUNK, 0)
         live = torch.ones_like(whole)
         out, states = _common.advance_with_checkpoints(
-            states, live, checkpoint_state, chunks, keywords
+            states, live, "checkpoint_state", checkpoint_state, chunks, keywords
         )
     return out, states if output_final_state else None
 
@@ -95,13 +97,20 @@ def _decode(
     elif accepted is None:
         start = indices[:, 0]
     else:
-        last = (accepted[:count, None].long() - 1).clamp(0, indices.shape[1] - 1)
-        start = indices.gather(1, last)[:, 0]
+        start = _last_accepted_slots(indices, accepted[:count])
     if not in_place:
         return _states_by_token(keywords, pool, torch.where(start == _PADDING_SLOT, -1, start))
     if indices.ndim == 2:
         keywords = keywords | {"snapshot_slots": indices, "commit": torch.zeros_like(start)}
     return advance(pool, **keywords, slots=start, padding_slot=_PADDING_SLOT), pool
+
+
+def _last_accepted_slots(indices: Tensor, accepted: Tensor) -> Tensor:
+    count, columns = shape_of("ssm_state_indices", indices, "[N] or [N, M]", 2)
+    _common.require_one_each("num_accepted_tokens", accepted, count)
+    if _common.is_readable(accepted) and (accepted[indices[:, 0] > _PADDING_SLOT] > columns).any():
+        raise bad("num_accepted_tokens", f"at most M = {columns}", accepted.tolist())
+    return indices.gather(1, (accepted[:, None].long() - 1).clamp(0, columns - 1))[:, 0]
 
 
 def _states_by_token(
