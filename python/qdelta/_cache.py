@@ -59,6 +59,7 @@ class Cache:
     # These are not fields, so that a Cache that is made from another starts without them.
     _recent = ()  # type: tuple[RecentCall, ...]
     _backward_pass = None  # type: int | Tensor | None
+    _moved_since_step = None  # type: bool | None
     _made_in_graph = False
 
     def __post_init__(self) -> None:
@@ -67,13 +68,15 @@ class Cache:
         self._made_in_graph = _is_recorded()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_backward_pass": None, "_made_in_graph": _is_recorded()}
+        unused = {"_backward_pass": None, "_moved_since_step": None}
+        return vars(self) | unused | {"_made_in_graph": _is_recorded()}
 
     def reorder(self, indices: Tensor) -> None:
         """Makes sequence n continue what was sequence indices[n], as beam search needs."""
         if not isinstance(indices, Tensor) or indices.ndim != 1 or indices.dtype not in _INTEGERS:
             raise bad("indices", "a tensor of [N] in int32 or int64", repr(indices))
         self._change(lambda tensor: tensor.index_select(0, indices.to(tensor.device)))
+        _note_move(self)
 
     def detach(self) -> Self:
         """Stops gradients here, as truncated backpropagation through time needs."""
@@ -98,6 +101,7 @@ class Cache:
         last = last.first(last.length - count)
         self.state, self.history = last.state_and_history()
         self._recent = (*recent, last)
+        _note_move(self)
 
     def _change(self, change: _Change) -> None:
         state, history = (None if t is None else change(t) for t in (self.state, self.history))
@@ -114,6 +118,7 @@ def _length(calls: tuple[RecentCall, ...]) -> int:
 
 def fork(cache: Cache) -> Cache:
     """A Cache that continues from the same place, and shares only tensors that no call writes."""
+    _refuse_moved_before_recomputation(cache)
     other = Cache(cache.state, cache.history, cache.max_crop)
     other._recent = cache._recent
     return other
@@ -121,6 +126,7 @@ def fork(cache: Cache) -> Cache:
 
 def store(cache: Cache, state: Tensor, history: Tensor | None, call: RecentCall | None) -> None:
     """Brings the cache up to date after a call, which is None if `crop` cannot undo it."""
+    _note_move(cache)
     if _is_recorded() and not cache._made_in_graph:
         _store_in_place(cache, state, history)
         return
@@ -196,6 +202,22 @@ def refuse_recomputation(cache: Cache, hidden: Tensor) -> None:
         cache._backward_pass = _compiled_backward_pass(hidden.detach(), last)
     else:
         cache._backward_pass = -1
+
+
+def _note_move(cache: Cache) -> None:
+    if cache._moved_since_step is not None:
+        cache._moved_since_step = True
+
+
+def _refuse_moved_before_recomputation(cache: Cache) -> None:
+    """`step` leaves its cache alone, but the caller may move it on before the backward pass."""
+    if torch.compiler.is_compiling():
+        return
+    if torch._C._current_graph_task_id() == -1:
+        cache._moved_since_step = False
+    elif cache._moved_since_step:
+        expected = "one that stays as it is from a checkpointed `step` to its backward pass"
+        raise bad("cache", expected, "one that a call, `reorder` or `crop` has moved on since")
 
 
 class _Layout(list[Any]):

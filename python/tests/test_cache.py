@@ -199,3 +199,21 @@ def test_what_cannot_be_cropped(layer, max_crop, tokens, bounds):
     with pytest.raises(qdelta.Error, match=r"^tokens: expected .*max_crop"):
         cache.crop(tokens)
     assert cache.state is state
+
+
+@pytest.mark.parametrize("move", ["call", "reorder", "crop"])
+def test_a_cache_that_moves_between_a_checkpointed_step_and_its_backward_pass(layer, move):
+    h, cache = hidden(2, 4), Cache(max_crop=1)
+    moves = {
+        "call": lambda: layer(h, cache),
+        "reorder": lambda: cache.reorder(torch.tensor([1, 0])),
+        "crop": lambda: cache.crop(-1),
+    }
+    layer(h, cache)
+    out, _ = checkpoint(layer.step, h, cache.detach(), use_reentrant=False)
+    moves[move]()
+    with pytest.raises(qdelta.Error, match=r"^cache: expected one that stays as it is"):
+        out.sum().backward()
+    out, _ = checkpoint(layer.step, h, cache.detach(), use_reentrant=False)
+    got, want = (torch.autograd.grad(o.sum(), layer.A_log) for o in (out, layer.step(h, cache)[0]))
+    assert_near(got, want, 0)
