@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from qdelta._call import Call, bad, result_shapes
+from qdelta import _numpy
+from qdelta._call import PER_TOKEN, Call, bad, result_shapes, tensors_of
 from qdelta._raw_gates import widen
 
 #: ONNX Runtime's, whose operator takes what the standard one does.
@@ -30,6 +32,16 @@ def require_expressible(call: Call) -> None:
         raise bad("variant", "none, to export to ONNX", call.variant)
     if torch.float64 in (call.q.dtype, call.k.dtype, call.v.dtype):
         raise bad("v", "a type of ONNX's LinearAttention, like q and k", "float64")
+    _require_valid(call)
+
+
+def _require_valid(call: Call) -> None:
+    """No kernel will see this call. The extension checks one like it, on a single token."""
+    zeros: dict[str, Any] = {}
+    for name, tensor in tensors_of(call, {}).items():
+        leading = (1, 1) if name in PER_TOKEN else (1,)
+        zeros[name] = np.zeros((*leading, *map(int, tensor.shape[len(leading) :])), np.float32)
+    _numpy.explain(call._replace(**zeros, out_dtype=None), None, backward=False)
 
 
 def _with_heads(tensor: Tensor, heads: int, head_map: str) -> Tensor:

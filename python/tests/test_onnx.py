@@ -88,3 +88,10 @@ def test_torchs_own_export_gives_onnx_runtimes_operator():
 def test_q_delta_is_refused():
     with pytest.raises(torch.onnx.OnnxExporterError, match="lam: expected none, because ONNX"):
         export(QDelta(16, 2), (torch.randn(1, 3, 16),))
+
+
+@pytest.mark.parametrize(("option", "cause"), [("head_map", "head_map"), ("rule", "beta")])
+def test_what_the_kernels_would_refuse_is_not_exported(option, cause):
+    model = Function(lambda q: qdelta.forward(q, q, q, g=q, **{option: "gdn"}))
+    with pytest.raises(torch.onnx.OnnxExporterError, match=f"{cause}: expected"):
+        export(model, (torch.randn(1, 3, 2, 4),))
