@@ -17,9 +17,9 @@ def _traced_before_dispatch() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
 
 
-def need_gradient(call: Call, more: dict[str, Any]) -> bool | None:
-    """None if the call has to go through the operators, and else whether autograd records it."""
-    if (
+def is_traced() -> bool:
+    """By a compiler, a dispatch mode or a transform."""
+    return bool(
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         # Such a tracer also sets a function mode, which is much quicker to ask for.
@@ -27,7 +27,11 @@ def need_gradient(call: Call, more: dict[str, Any]) -> bool | None:
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or forward_ad._current_level >= 0
-        or call.q.is_meta
-    ):
+    )
+
+
+def need_gradient(call: Call, more: dict[str, Any]) -> bool | None:
+    """None if the call has to go through the operators, and else whether autograd records it."""
+    if is_traced() or call.q.is_meta:
         return None
     return _native.need_gradient(call, more, _PLAIN_TYPES, torch.is_grad_enabled())

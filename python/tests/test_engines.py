@@ -6,6 +6,7 @@ import engines
 import pytest
 import torch
 from support import as_numpy, assert_near, make_case, oracle, single
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import softplus
 
 import qdelta
@@ -245,3 +246,14 @@ def test_deferred_decode_takes_only_indices_for_slots(slots):
         DeferredDecode(pool, slots)
     with pytest.raises(qdelta.Error, match=r"^slots: expected"):
         DeferredDecode(pool, torch.arange(2)).reassign(slots)
+
+
+def test_a_tracer_is_not_asked_for_the_values_of_indices():
+    case, pool = single(make_case("gdn", bounds=[0, 2, 4], state=False)), torch.randn(5, 2, 6, 8)
+
+    def verify(pool, accepted):
+        slots = {"ssm_state_indices": torch.tensor([[1, 2], [3, 4]]), "initial_state": pool}
+        return vllm.fused_recurrent_gated_delta_rule(**case, **slots, num_accepted_tokens=accepted)
+
+    traced, accepted = make_fx(verify)(pool.clone(), torch.tensor([1, 1])), torch.tensor([2, 1])
+    assert_near(traced(pool.clone(), accepted), verify(pool, accepted), 0)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qdelta._call import bad, shape_of
 from qdelta._kernels import advance
+from qdelta._tracing import is_traced
 
 #: Both engines keep a state for their prefix cache only at a multiple of this many tokens.
 CHUNK = 64
@@ -45,8 +46,8 @@ def require_one_each(name: str, indices: Tensor, count: int) -> None:
 
 
 def is_readable(indices: Tensor) -> bool:
-    """Without waiting for a GPU, or breaking a compiled graph."""
-    return indices.is_cpu and not torch.compiler.is_compiling()
+    """Without waiting for a GPU, or breaking a trace."""
+    return indices.is_cpu and not is_traced()
 
 
 def _per_token(name: str, gate: Tensor, v: Tensor, *tail: int) -> Tensor:
