@@ -48,7 +48,8 @@ def _time_innermost(tensor: torch.Tensor) -> torch.Tensor:
 def prefill_options(ours: Qdelta) -> Rows:
     intervals = (512, 528, 80)
     snapshots = (f"Snapshots every {every}" for every in intervals)
-    yield ["B, T, Hk/Hv, K×V", "Plain, µs", "Time innermost", *snapshots, "batch_invariant"]
+    others = "batch_invariant", "Without β"
+    yield ["B, T, Hk/Hv, K×V", "Plain, µs", "Time innermost", *snapshots, *others]
     for shape in (Shape(1, 4096, 32, 32), Shape(8, 4096, 16, 32), Shape(1, 32768, 2, 8)):
         x = draw(shape)
         final = torch.empty(x.state_shape(), device="cuda")
@@ -59,4 +60,5 @@ def prefill_options(ours: Qdelta) -> Rows:
             kept = final.new_empty(shape.batch, shape.tokens // every, *final.shape[1:])
             times.append(seconds(partial(run, x, snapshots=kept, snapshot_every=every)))
         times.append(seconds(partial(run, x, batch_invariant=True)))
+        times.append(seconds(partial(run, x, beta=None)))
         yield [str(shape), *(f"{1e6 * time:.0f}" for time in times)]

@@ -65,7 +65,11 @@ class WyBuilder {
     weights_.finish(p_, wy);
     __syncwarp();
     for_each_lower([&](int i, int j) { apply_weights(i, j); });
-    substitute(gram_.xk, shared_.results.diagonal);
+    if (p_.x_kind == XKind::none) {  // A = 0
+      set_identity(gram_.xk);
+    } else {
+      substitute(gram_.xk, shared_.results.diagonal);
+    }
     const bool has_t_low = store_t();
     if (has_t_low) store_t_low(t_low);
     if (lane_id() == 0) wy.has_t_low = has_t_low;

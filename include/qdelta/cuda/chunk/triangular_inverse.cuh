@@ -82,6 +82,13 @@ struct Diagonal {
   }
 };
 
+QDELTA_DEVICE void set_identity(Block (&blocks)[kLowerBlocks]) {
+  for_each_lower([&](int i, int j) {
+    blocks[lower(i, j)] =
+        Block::of([&](int e) { return i == j && Block::row(e) == Block::column(e) ? 1.0F : 0.0F; });
+  });
+}
+
 /// Replaces each block of −A by the transpose of that of T, a row of blocks at a time:
 /// T_ij = T_ii Σ_{j≤m<i} (−A_im) T_mj. Transposed, every operand is as the lanes already hold it.
 QDELTA_DEVICE void substitute(Block (&blocks)[kLowerBlocks], Diagonal& diagonal) {
