@@ -71,6 +71,24 @@ TEST_CASE("decode in each rule, layout and type of state", "[races]") {
   }
 }
 
+TEST_CASE("decode of a batch that is large enough for wide accesses") {
+  const StateLayout layout = GENERATE(StateLayout::kv, StateLayout::vk);
+  const auto [type, key_dim] = GENERATE(std::pair{DType::bf16, 128}, std::pair{DType::f16, 72});
+  std::vector<Index> lengths(48, 1);
+  lengths[3] = 0;
+  lengths[7] = 2;
+  const Drafts call({.rule = Rule::qdelta,
+                     .lengths = lengths,
+                     .value_heads = 32,
+                     .key_dim = key_dim,
+                     .value_dim = 96,
+                     .l2norm = true,
+                     .state_layout = layout,
+                     .dtype = type});
+  call.check("decode", DType::f32);
+  call.check("decode", type);
+}
+
 TEST_CASE("drafts on hard kinds of input", "[kinds]") {
   const Drafts call({.lengths = {7, 8, 15, 3},
                      .key_dim = 128,

@@ -31,6 +31,8 @@ inline constexpr int kDecodeWarpsVk = 1;
 inline constexpr int kDecodeSideKv = 4;
 inline constexpr int kDecodeSideVk = 2;
 inline constexpr int kDecodeSideVk16Bits = 4;
+/// Its wide form takes calls with this many groups of 16 columns for each SM.
+inline constexpr Index kWideDecodeGroups = 48;
 /// A warp of that kernel may prefetch for the sequence that is this many further on.
 inline constexpr int kDecodeAhead = 8;
 /// Warps per block of the decode kernel that takes several tokens at once, and the most groups of
