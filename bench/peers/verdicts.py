@@ -3,7 +3,7 @@
 import argparse
 import importlib
 import importlib.metadata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,12 @@ from workload import Array, Shape, Workload
 import qdelta
 
 Check = Callable[..., qdelta.Report]
+KINDS = (
+    *("ordinary", "correlated-keys", "query-near-key", "identical-keys", "reflecting-keys"),
+    *("long-keys", "tiny-decay", "fast-decay", "strong-decay", "huge-gate", "reset-gate"),
+    *("extreme-gates", "tiny-and-padded", "large-state", "strided", "one-token-last"),
+    *("trailing-tokens", "empty-sequences"),
+)
 ON_GPU: dict[str, Any] = {"device": "cuda", "key_dims": [128], "value_dims": [128]}
 
 
@@ -25,7 +31,7 @@ def _ours(method: str, **options: Any) -> qdelta.Report:
         return qdelta.forward(q, k, v, method=method, **keywords)  # type: ignore[arg-type]
 
     takes: dict[str, Any] = dict.fromkeys(["l2norm", "packed", "grouped_values"], True)
-    return qdelta.check(kernel, arrays="torch", gradients=True, rules=["gdn"], **takes, **options)
+    return qdelta.check(kernel, arrays="torch", rules=["gdn"], **takes, **options)
 
 
 def _transformers(name: str, **options: Any) -> qdelta.Report:
@@ -93,6 +99,7 @@ _CUDNN = "cudnn.linear_attention"
 KERNELS: dict[str, tuple[str, Check]] = {
     "qdelta-cpu": ("qdelta", partial(_ours, "chunked")),
     "qdelta-cpu-recurrent": ("qdelta", partial(_ours, "recurrent")),
+    "qdelta-cpu-backward": ("qdelta", partial(_ours, "chunked", gradients=True)),
     "transformers": ("transformers", partial(_transformers, "torch_chunk_gated_delta_rule")),
     "transformers-recurrent": (
         "transformers",
@@ -102,6 +109,14 @@ KERNELS: dict[str, tuple[str, Check]] = {
     "onnxruntime-gdn": ("onnxruntime", partial(_contender, "with_onnxruntime", "GatedDeltaNet")),
     "ggml": ("llama-cpp-python", partial(_contender, "with_ggml", "Ggml")),
     "qdelta-cuda": ("qdelta", partial(_ours, "chunked", dtypes=["bfloat16"], **ON_GPU)),
+    "qdelta-cuda-backward": (
+        "qdelta",
+        partial(_ours, "chunked", dtypes=["bfloat16"], gradients=True, **ON_GPU),
+    ),
+    "qdelta-cuda-kda": (
+        "qdelta",
+        partial(_ours, "chunked", dtypes=["bfloat16"], decays=["key"], **ON_GPU),
+    ),
     "fla": ("fla-core", partial(_on_gpu, "fla.ops", "chunk_gated_delta_rule", "head")),
     "fla-kda": ("fla-core", partial(_on_gpu, "fla.ops", "chunk_kda", "key")),
     "fla-recurrent": (
@@ -121,28 +136,43 @@ KERNELS: dict[str, tuple[str, Check]] = {
 }
 
 
-def cell(kind: qdelta.KindReport | None) -> str:
-    if kind is None:
-        return ""
-    return {"agrees": f"{kind.error:.0e}", "cannot tell": "?"}.get(
-        kind.verdict, f"**{kind.diagnosis}**"
-    )
+def by_kind(check: Check, kinds: Sequence[str]) -> Iterator[tuple[str, qdelta.Report]]:
+    """A check for each kind that the kernel takes, so that every failure gets a report."""
+    for kind in kinds:
+        others = [other for other in KINDS if other != kind]
+        cases = 14 if kind == "ordinary" else 5  # there are 14 ordinary lengths
+        try:
+            yield kind, check(skip=others, cases=cases, seed=KINDS.index(kind))
+        except ValueError as error:
+            if "supports.skip" not in str(error):  # which says that no kind is left to run
+                raise
+
+
+def cell(kind: qdelta.KindReport) -> str:
+    error = f"{kind.error:.0e}"
+    return {"agrees": error, "cannot tell": f"? {error}"}.get(kind.verdict, f"**{kind.diagnosis}**")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kernels", nargs="+", choices=KERNELS)
-    parser.add_argument("--skip", nargs="+", default=[], help="kinds of input to leave out")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS, help="of input")
     options = parser.parse_args()
-    reports = {}
+    cells = {}
     for name in options.kernels:
         package, check = KERNELS[name]
         version = qdelta.__version__ if package == "qdelta" else importlib.metadata.version(package)
-        reports[name] = check(skip=options.skip)
-        print(f"{name}, from {package} {version}: {reports[name]}\n", flush=True)
-    print("| Kind of input |", " | ".join(reports), "|\n" + "|---" * (len(reports) + 1) + "|")
-    for kind in dict.fromkeys(kind for report in reports.values() for kind in report.kinds):
-        print(f"| {kind} |", " | ".join(cell(r.kinds.get(kind)) for r in reports.values()), "|")
+        print(f"{name}, from {package} {version}", flush=True)
+        for kind, report in by_kind(check, options.kinds):
+            cells[kind, name] = cell(report.kinds[kind])
+            print(f"{name} on {kind}: {cells[kind, name]}", flush=True)
+            if not report:
+                print(report, end="\n\n", flush=True)
+    print("\n| Kind of input |", " | ".join(options.kernels), "|")
+    print("|---" * (len(options.kernels) + 1) + "|")
+    for kind in options.kinds:
+        row = [cells.get((kind, name), "") for name in options.kernels]
+        print(f"| `{kind}` |", " | ".join(row), "|")
 
 
 if __name__ == "__main__":
