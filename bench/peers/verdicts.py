@@ -19,7 +19,12 @@ KINDS = (
     *("extreme-gates", "tiny-and-padded", "large-state", "strided", "one-token-last"),
     *("trailing-tokens", "empty-sequences"),
 )
-ON_GPU: dict[str, Any] = {"device": "cuda", "key_dims": [128], "value_dims": [128]}
+ON_GPU: dict[str, Any] = {
+    "device": "cuda",
+    "dtypes": ["bfloat16"],
+    "key_dims": [128],
+    "value_dims": [128],
+}
 
 
 def _imported(module: str, name: str) -> Any:
@@ -30,8 +35,8 @@ def _ours(method: str, **options: Any) -> qdelta.Report:
     def kernel(q: Any, k: Any, v: Any, **keywords: Any) -> Any:
         return qdelta.forward(q, k, v, method=method, **keywords)  # type: ignore[arg-type]
 
-    takes: dict[str, Any] = dict.fromkeys(["l2norm", "packed", "grouped_values"], True)
-    return qdelta.check(kernel, arrays="torch", rules=["gdn"], **takes, **options)
+    takes: dict[str, Any] = {"l2norm": True, "packed": True} | options
+    return qdelta.check(kernel, arrays="torch", rules=["gdn"], **takes)
 
 
 def _transformers(name: str, **options: Any) -> qdelta.Report:
@@ -81,25 +86,28 @@ def _always_packed(function: Any, *, value_first: bool, batch_axis: bool) -> Cal
     return kernel
 
 
-def _on_gpu(module: str, name: str, decay: str, **options: Any) -> qdelta.Report:
+def _on_gpu(module: str, name: str, **options: Any) -> qdelta.Report:
     fla = module.startswith("fla")
     kernel = _always_packed(_imported(module, name), value_first=not fla, batch_axis=fla)
     takes: dict[str, Any] = {"initial_state": True, "packed": True, "l2norm": fla}
-    takes |= {"dtypes": ["bfloat16"], "decays": [decay], "state_layouts": ["kv" if fla else "vk"]}
-    return qdelta.check(kernel, arrays="torch", **takes, **ON_GPU, **options)
+    takes |= {"state_layouts": ["kv" if fla else "vk"]} | ON_GPU | options
+    return qdelta.check(kernel, arrays="torch", **takes)
 
 
 def _preset(preset: Any, module: str, name: str, **options: Any) -> qdelta.Report:
-    return qdelta.check(_imported(module, name), preset=preset, device="cuda", **options)
+    kernel = _imported(module, name)
+    return qdelta.check(
+        kernel, preset=preset, scale=False, grouped_values=False, **ON_GPU, **options
+    )
 
 
 _CUDNN = "cudnn.linear_attention"
+_KDA: dict[str, Any] = {"decays": ["key"]}
 
 # The package whose version counts, and the check.
 KERNELS: dict[str, tuple[str, Check]] = {
     "qdelta-cpu": ("qdelta", partial(_ours, "chunked")),
     "qdelta-cpu-recurrent": ("qdelta", partial(_ours, "recurrent")),
-    "qdelta-cpu-backward": ("qdelta", partial(_ours, "chunked", gradients=True)),
     "transformers": ("transformers", partial(_transformers, "torch_chunk_gated_delta_rule")),
     "transformers-recurrent": (
         "transformers",
@@ -108,17 +116,11 @@ KERNELS: dict[str, tuple[str, Check]] = {
     "onnxruntime": ("onnxruntime", partial(_contender, "with_onnxruntime", "LinearAttention")),
     "onnxruntime-gdn": ("onnxruntime", partial(_contender, "with_onnxruntime", "GatedDeltaNet")),
     "ggml": ("llama-cpp-python", partial(_contender, "with_ggml", "Ggml")),
-    "qdelta-cuda": ("qdelta", partial(_ours, "chunked", dtypes=["bfloat16"], **ON_GPU)),
-    "qdelta-cuda-backward": (
-        "qdelta",
-        partial(_ours, "chunked", dtypes=["bfloat16"], gradients=True, **ON_GPU),
-    ),
-    "qdelta-cuda-kda": (
-        "qdelta",
-        partial(_ours, "chunked", dtypes=["bfloat16"], decays=["key"], **ON_GPU),
-    ),
-    "fla": ("fla-core", partial(_on_gpu, "fla.ops", "chunk_gated_delta_rule", "head")),
-    "fla-kda": ("fla-core", partial(_on_gpu, "fla.ops", "chunk_kda", "key")),
+    "qdelta-cuda": ("qdelta", partial(_ours, "chunked", **ON_GPU)),
+    "qdelta-cuda-recurrent": ("qdelta", partial(_ours, "recurrent", **ON_GPU)),
+    "qdelta-cuda-kda": ("qdelta", partial(_ours, "chunked", **ON_GPU, **_KDA)),
+    "fla": ("fla-core", partial(_on_gpu, "fla.ops", "chunk_gated_delta_rule")),
+    "fla-kda": ("fla-core", partial(_on_gpu, "fla.ops", "chunk_kda", **_KDA)),
     "fla-recurrent": (
         "fla-core",
         partial(_preset, "fla", "fla.ops", "fused_recurrent_gated_delta_rule"),
@@ -127,12 +129,17 @@ KERNELS: dict[str, tuple[str, Check]] = {
         "flashinfer-python",
         partial(_preset, "flashinfer", "flashinfer.gdn_prefill", "chunk_gated_delta_rule"),
     ),
-    "cudnn": ("nvidia-cudnn-frontend", partial(_on_gpu, _CUDNN, "gated_delta_net", "head")),
-    "cudnn-backward": (
+    "cudnn": ("nvidia-cudnn-frontend", partial(_on_gpu, _CUDNN, "gated_delta_net")),
+    "cudnn-kda": (
         "nvidia-cudnn-frontend",
-        partial(_on_gpu, _CUDNN, "gated_delta_net", "head", gradients=True),
+        partial(_on_gpu, _CUDNN, "kimi_delta_attention", **_KDA),
     ),
-    "cudnn-kda": ("nvidia-cudnn-frontend", partial(_on_gpu, _CUDNN, "kimi_delta_attention", "key")),
+}
+_DIFFERENTIABLE = ("qdelta-cpu", "transformers", "qdelta-cuda", "fla", "cudnn")
+KERNELS |= {
+    f"{name}-backward": (package, partial(check, gradients=True))
+    for name, (package, check) in KERNELS.items()
+    if name.removesuffix("-kda") in _DIFFERENTIABLE
 }
 
 
@@ -141,8 +148,10 @@ def by_kind(check: Check, kinds: Sequence[str]) -> Iterator[tuple[str, qdelta.Re
     for kind in kinds:
         others = [other for other in KINDS if other != kind]
         cases = 14 if kind == "ordinary" else 5  # there are 14 ordinary lengths
+        # Kernels that differ only in whether they can normalise then get the same cases.
+        l2norm = {} if kind == "tiny-and-padded" else {"l2norm": False}
         try:
-            yield kind, check(skip=others, cases=cases, seed=KINDS.index(kind))
+            yield kind, check(skip=others, cases=cases, seed=KINDS.index(kind), **l2norm)
         except ValueError as error:
             if "supports.skip" not in str(error):  # which says that no kind is left to run
                 raise
