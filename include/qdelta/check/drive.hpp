@@ -7,6 +7,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include "qdelta/check/detail/plan.hpp"
@@ -92,6 +93,24 @@ inline void shrink_failure(const Kernel& kernel, const KernelOptions& options,
   if (!report.pattern.empty()) report.pattern += " (before shrinking)";
 }
 
+/// An error with no name is narrowed down by the inputs without which it goes away.
+inline void note_inputs_at_fault(const Kernel& kernel, const KernelOptions& options,
+                                 const Recording& failure, Report& report) {
+  const std::tuple<const char*, Tensor Case::*, double> neutral[] = {
+      {"g = 0", &Case::log_decay, 0},
+      {"beta = 1", &Case::beta, 1},
+      {"lambda = 0", &Case::lambda, 0},
+      {"a zero initial state", &Case::initial_state, 0}};
+  std::string cures;
+  for (const auto& [words, field, value] : neutral) {
+    if (!(failure.inputs.*field)) continue;
+    Recording r{.inputs = failure.inputs, .incoming = failure.incoming};
+    fill(r.inputs.*field, value);
+    if (try_kernel(kernel, options, r).ok) append_clause(cures, words, ", or with ");
+  }
+  if (!cures.empty()) report.notes.push_back("the same case agrees with " + cures);
+}
+
 /// For a kernel that disagreed nowhere. It agrees if it did so on most cases.
 inline void conclude(KernelReport& report, const std::set<std::string>& absent) {
   Index agreed = 0;
@@ -152,6 +171,9 @@ inline KernelReport check(const Kernel& kernel, const KernelOptions& options = {
   if (!failure) {
     checker::conclude(report, absent);
     return report;
+  }
+  if (report.diagnosis == checker::kUnknown.name) {
+    checker::note_inputs_at_fault(kernel, options, *failure, report);
   }
   checker::shrink_failure(kernel, options, *failure, report);
   if (report.failure && !options.save_to.empty()) {

@@ -104,7 +104,7 @@ class Judge {
   }
 
  private:
-  /// Errors from this share of the tolerance up are more tha correct kernels usually make.
+  /// Errors from this share of the tolerance up are more than correct kernels usually make.
   static constexpr double kUnusualShare = 0.4;
   /// With fewer numbers or steps than this, a mistake may fit their rounding by chance.
   static constexpr Index kFewestToSearch = 32;
@@ -132,6 +132,12 @@ class Judge {
   }
 
   void diagnose(const Differences& diffs) {
+    if (!diffs.out.ok && std::ranges::all_of(observed_.got.out.elements<double>(),
+                                             [](double value) { return value == 0; })) {
+      set_diagnosis(report_, kUnknown);  // many mistakes give zeros on some input
+      report_.notes.emplace_back("o is all zeros, as it is if the kernel never writes it");
+      return;
+    }
     const std::optional<Candidate> found = explain(diffs);
     if (!diffs.finite()) {
       set_diagnosis(report_, kNonFinite);
@@ -148,7 +154,7 @@ class Judge {
   }
 
   /// A small mistake can hide within the tolerance of a 16-bit type. It shows by fitting far
-  /// better, and has to do so by more if the error is no larger tha correct kernels make.
+  /// better, and has to do so by more if the error is no larger than correct kernels make.
   void search_within_tolerance(Differences& diffs) {
     const Arithmetic& a = observed_.arithmetic;
     const Index count = observed_.got.out.size() + observed_.got.final_state.size();

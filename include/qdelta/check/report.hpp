@@ -97,8 +97,8 @@ struct Report {
 namespace detail {
 
 inline std::string printed(const char* format, double value) {
-  char text[96];
-  std::snprintf(text, sizeof text, format, value);
+  std::string text(static_cast<std::size_t>(std::snprintf(nullptr, 0, format, value)), ' ');
+  text.resize(static_cast<std::size_t>(std::snprintf(text.data(), text.size() + 1, format, value)));
   return text;
 }
 

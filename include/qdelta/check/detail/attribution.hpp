@@ -2,8 +2,10 @@
 #pragma once
 
 #include <string>
-#include <utility>
+#include <tuple>
+#include <vector>
 
+#include "qdelta/check/detail/pattern.hpp"
 #include "qdelta/check/detail/sample.hpp"
 
 namespace qdelta::detail::checker {
@@ -28,6 +30,33 @@ inline double explained_share(const Sample& sample, const Sample::Run& exact, co
   return explained / total;
 }
 
+/// The terms that could be at fault alone, given which results are wrong, and from where on.
+struct Suspects {
+  bool output = true;  ///< QS and P, which do not reach the state
+  bool writes = true;  ///< A, W and U
+  bool update = true;  ///< KZ and carry, which reach only later chunks and the final state
+};
+
+inline Suspects suspects_of(const Observed& observed, const Differences& diffs) {
+  if (!observed.got.out || !observed.got.final_state) return {.output = bool(observed.got.out)};
+  if (diffs.out.ok) return {.output = false, .writes = false};
+  const std::vector<Location> all = locations(diffs.out, observed.problem);
+  Index first = observed.problem.shape.tokens;
+  bool to_the_end = false;
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (!diffs.out.rows[i].bad) continue;
+    first = min_of(first, all[i].token);
+    to_the_end |= all[i].token + 1 == observed.problem.sequence(all[i].sequence).length();
+  }
+  constexpr Index kSmallestChunk = 8;
+  const bool at_a_chunk = first >= kSmallestChunk && first % kSmallestChunk <= kOnset;
+  if (!diffs.state.ok) return {.output = false, .update = at_a_chunk};
+  // An error in the writes of early tokens may have decayed from the final state.
+  const bool spares_state = to_the_end && diffs.state.relative(diffs.state.error) <
+                                              diffs.out.relative(diffs.out.error) / 10;
+  return {.writes = !spares_state, .update = !spares_state};
+}
+
 /// Each term is made a little larger in turn, and the error is compared with what that changes.
 inline void attribute_to_term(const Observed& observed, const Hypothesis& base,
                               const Differences& diffs, Report& report) {
@@ -38,10 +67,12 @@ inline void attribute_to_term(const Observed& observed, const Hypothesis& base,
       wrong.relative(wrong.error) > 0.95) {
     return;
   }
-  const std::pair<const char*, Operand ChunkForm::*> terms[] = {
-      {"QS", &ChunkForm::q_bar},   {"P", &ChunkForm::p_rows}, {"A", &ChunkForm::a_rows},
-      {"W", &ChunkForm::w},        {"U", &ChunkForm::u},      {"KZ", &ChunkForm::k_hat},
-      {"carry", &ChunkForm::gamma}};
+  const auto [output, writes, update] = suspects_of(observed, diffs);
+  const std::tuple<const char*, Operand ChunkForm::*, bool> terms[] = {
+      {"QS", &ChunkForm::q_bar, output},   {"P", &ChunkForm::p_rows, output},
+      {"A", &ChunkForm::a_rows, writes},   {"W", &ChunkForm::w, writes},
+      {"U", &ChunkForm::u, writes},        {"KZ", &ChunkForm::k_hat, update},
+      {"carry", &ChunkForm::gamma, update}};
   const Mat got_state = sample.final_state(base);
   double best = 0.6;
   std::string note;
@@ -50,11 +81,8 @@ inline void attribute_to_term(const Observed& observed, const Hypothesis& base,
     Hypothesis chunked = base;
     chunked.chunked.size = size;
     const Sample::Run exact = sample.run(chunked);
-    for (const auto& [symbol, field] : terms) {
-      if (diffs.out.ok && observed.got.out && field != &ChunkForm::k_hat &&
-          field != &ChunkForm::gamma) {
-        continue;  // it would show in the outputs
-      }
+    for (const auto& [symbol, field, suspected] : terms) {
+      if (!suspected) continue;
       Hypothesis larger = chunked;
       (larger.chunked.earlier.*field).factor = (larger.chunked.last.*field).factor = 1.01;
       const Sample::Run moved = sample.run(larger);
@@ -67,15 +95,12 @@ inline void attribute_to_term(const Observed& observed, const Hypothesis& base,
              ", with chunks of " + std::to_string(size);
     }
   }
-  const bool both = observed.got.out && observed.got.final_state;
-  const Difference& other = diffs.out.ok ? diffs.out : diffs.state;
-  const bool one_alone = other.ok && other.relative(other.error) < wrong.relative(wrong.error) / 10;
-  // An error in the writes of early tokens may have decayed from the final state.
-  const bool lasts = diffs.out.ok || 2 * diffs.out.count(&Row::bad) > std::ssize(diffs.out.rows);
-  if (note.empty() && both && one_alone && lasts) {
-    report.term = diffs.out.ok ? "KZ, carry" : "QS, P";
-    note = diffs.out.ok ? "the outputs are right, so the error is in the last update of the state"
-                        : "the state is right, so the error is in the terms of the output";
+  if (note.empty() && int{output} + int{writes} + int{update} == 1) {
+    report.term = output ? "QS, P" : (writes ? "Z" : "KZ, carry");
+    note = output   ? "the state is right, so the error is in the terms of the output"
+           : writes ? "the error begins within a chunk and reaches the state, so if one term is "
+                      "at fault, it is Z or a stage before it"
+                    : "the outputs are right, so the error is in the last update of the state";
   }
   if (!note.empty()) report.notes.push_back(note);
 }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <limits>
 #include <string>
 #include <utility>
 #include <vector>
@@ -57,6 +58,7 @@ class Candidates {
     add_conventions();
     add_x_kinds();
     add_gates();
+    add_heads_first_gates();
     add_states();
     add_orders();
     add_rounded_gates();
@@ -66,6 +68,7 @@ class Candidates {
   /// `all_faults` adds the rarer ones.
   std::vector<Candidate> of_chunks(Index size, bool all_faults) {
     if ((all_faults || size % 16 == 0) && size < longest_) add_chunk_loops(size);
+    if (all_faults && size > 1) add_chunk_inputs(size);
     for (const ChunkFault& fault : faults_.all) {
       if (all_faults || fault.common) add_fault(fault, size, Scope::every_chunk);
     }
@@ -88,7 +91,11 @@ class Candidates {
   std::vector<Candidate> of_drift() {
     add_rounded_states();
     if (problem_.log_decay) {
-      for (const Index size : {64, 32, 16, 128}) add_gate_sum(size);
+      for (const double lowest : {-std::numeric_limits<double>::infinity(), -1e4}) {
+        for (const Index size : {64, 32, 16, 128}) {
+          add_gate_sum(kGateSumInF32, DType::f32, size, lowest).drifts_at = bits_of(DType::f32);
+        }
+      }
     }
     return std::exchange(list_, {});
   }
@@ -208,6 +215,13 @@ class Candidates {
     if (x_kind == XKind::given) add_edit(kXIgnored, [](Head& h) { h.x = h.k; });
     if (x_kind != XKind::key) add_edit(kWriteAlongX, [](Head& h) { h.k = h.x; });
     if (x_kind != XKind::key) add_edit(kWrongQuery, [](Head& h) { h.q = h.x; });
+    if (x_kind != XKind::key) {
+      add_edit(kXNormalised, [](Head& h) {
+        for (Index t = 0; t < h.length(); ++t) {
+          h.x.row(t) /= std::sqrt(h.x.row(t).squaredNorm() + kL2Epsilon);
+        }
+      });
+    }
     add_edit(kMissingErase, [](Head& h) { h.x.setZero(); }).option =
         x_kind != XKind::given ? "rule=linear" : "";
     for (const bool on_value : {true, false}) {
@@ -221,8 +235,9 @@ class Candidates {
 
   void add_gates() {
     if (problem_.beta) {
-      add_edit(kBetaIgnored, [](Head& h) { h.beta.setOnes(); });
+      // Where every β is above 1, these two are the same, and the first claims less.
       add_edit(kBetaClamped, [](Head& h) { h.beta = h.beta.cwiseMin(1.0); });
+      add_edit(kBetaIgnored, [](Head& h) { h.beta.setOnes(); });
       add_edit(kBetaTwice, [](Head& h) { h.beta = h.beta.cwiseProduct(h.beta); });
       add_edit(kShiftedBeta, [](Head& h) {
         for (Index t = h.length() - 1; t > 0; --t) h.beta(t) = h.beta(t - 1);
@@ -237,6 +252,52 @@ class Candidates {
     }
     add_gate(kGateSign, [](double g) { return std::exp(-g); });
     add_gate(kDecayTwice, [](double g) { return std::exp(2 * g); });
+  }
+
+  /// Token t takes entry t mod `period` of `values` for one of its gates.
+  Candidate& add_misread_gate(const Mistake& mistake, Gate Problem::*field, const Gate& values,
+                              Index period) {
+    return add_gathering(mistake, [=](Head& h, const Sequence& s, Index head) {
+      for (Index key = 0; key < (field == &Problem::log_decay ? h.alpha.cols() : 1); ++key) {
+        const auto read = gather_gate(values, s, head, 0.0, key);
+        for (Index t = 0; t < h.length(); ++t) {
+          const double value = read(t % period);
+          if (field == &Problem::log_decay) h.alpha(t, key) = std::exp(value);
+          if (field == &Problem::beta) h.beta(t) = value;
+          if (field == &Problem::lambda) h.x.row(t) = h.k.row(t) + value * h.q.row(t);
+        }
+      }
+    });
+  }
+
+  void add_heads_first_gates() {
+    const Index tokens = problem_.shape.tokens;
+    for (const GateMistakes& mistakes : kGateMistakes) {
+      Gate gate = problem_.*mistakes.gate;
+      auto& strides = gate.values.strides;
+      if (!gate || strides[1] != problem_.shape.value_heads * strides[2]) continue;  // broadcast
+      strides[1] = strides[2];
+      strides[2] *= tokens;
+      add_misread_gate(mistakes.heads_first, mistakes.gate, gate, tokens);
+    }
+  }
+
+  /// Mistakes in what a chunk loads.
+  void add_chunk_inputs(Index size) {
+    for (const GateMistakes& mistakes : kGateMistakes) {
+      const Gate& gate = problem_.*mistakes.gate;
+      if (!gate || size >= longest_) continue;
+      add_misread_gate(mistakes.not_advanced, mistakes.gate, gate, size).chunk = size;
+    }
+    for (const Padding padding : {Padding::last_gate, Padding::last_token}) {
+      Candidate& candidate = add(kTailPadding, [=](Hypothesis& h) {
+        h.chunked.size = size;
+        h.chunked.last.padding = padding;
+      });
+      candidate.chunk = size;
+      candidate.at_the_end = true;
+    }
+    if (problem_.log_decay) add_gate_sum(kGateSumInBf16, DType::bf16, size, -1e4).rounds = true;
   }
 
   void add_states() {
@@ -308,21 +369,23 @@ class Candidates {
     }
   }
 
-  void add_gate_sum(Index size) {
-    const auto edit = [gate = problem_.log_decay, size](Head& h, const Sequence& s, Index head) {
+  /// The running sum of g, clamped at `lowest`, in `type`. It is summed in f32 or better.
+  Candidate& add_gate_sum(const Mistake& mistake, DType type, Index size, double lowest) {
+    const auto edit = [=, gate = problem_.log_decay](Head& h, const Sequence& s, Index head) {
       for (Index key = 0; key < h.alpha.cols(); ++key) {
         const auto g = gather_gate(gate, s, head, 0.0, key);
         double sum = 0;
         for (Index t = 0; t < h.length(); ++t) {
           const double before = t % size == 0 ? 0 : sum;
-          sum = round_to_bits(before + g(t), bits_of(DType::f32));
-          h.alpha(t, key) = std::exp(sum - before);
+          sum = round_to_bits(before + std::fmax(g(t), lowest), bits_of(DType::f32));
+          h.alpha(t, key) =
+              std::exp(round_to_bits(sum, bits_of(type)) - round_to_bits(before, bits_of(type)));
         }
       }
     };
-    Candidate& candidate = add_gathering(kGateSumInF32, edit);
+    Candidate& candidate = add_gathering(mistake, edit);
     candidate.chunk = size;
-    candidate.drifts_at = bits_of(DType::f32);
+    return candidate;
   }
 
   const Case& case_;

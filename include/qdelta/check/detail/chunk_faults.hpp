@@ -30,10 +30,12 @@ class ChunkFaults {
     add_common(problem.shape.key_dim == problem.shape.value_dim);
     add_output();
     add_state_update();
-    if (erases_) add_system();
+    if (erases_) add_system(problem.x_kind == XKind::key_and_query);
     if (erases_) add_inverse();
     add_writes(problem.decay == Decay::per_head);
     if (decays_) add_sums();
+    if (decays_) add_ratios();
+    add_padded();
   }
 
   std::vector<ChunkFault> all;
@@ -245,7 +247,7 @@ class ChunkFaults {
         both(decaying(&F::gamma, {}), decaying(&F::k_hat, {.own = -1})));
   }
 
-  void add_system() {
+  void add_system(bool has_lambda) {
     using F = ChunkForm;
     add(kA, "mask", "A keeps its diagonal", setting(&F::a_mask, 0));
     add(kA, "mask", "A keeps its diagonal",
@@ -259,6 +261,9 @@ class ChunkFaults {
     add(kA, "beta-index", "A has beta[j] for beta[i]",
         both(setting(&F::a_rows, &Operand::beta, 0), on_column));
     add(kA, "beta-extra", "A has beta[j] as well as beta[i]", on_column);
+    if (!has_lambda) return;
+    add(kA, "lambda-index", "A has lambda[j] for the lambda[i] in x[i]",
+        setting(&F::lambda_on_columns, true));
   }
 
   void add_inverse() {
@@ -274,6 +279,8 @@ class ChunkFaults {
     add(kT, "cut-short", "T is I + A",
         both(both(setting(&F::inverse, Inverse::series), setting(&F::order, 1)),
              setting(&F::a_rows, &Operand::factor, -1)));
+    add(kT, "cut-short", "the substitution for T stops before the last row",
+        setting(&F::inverse, Inverse::no_last_row));
     add(kT, "diagonal-missing", "T lacks its ones", setting(&F::inverse, Inverse::no_identity));
     add(kT, "transposed", "T is transposed", setting(&F::inverse, Inverse::transposed));
   }
@@ -318,6 +325,28 @@ class ChunkFaults {
     add_sum("missing", "it takes g itself for the running sum G", GateSum::none);
     add_sum("reversed", "G is summed from the chunk's end", GateSum::reversed);
     add_sum("not-reset", "G runs on from the chunks before", GateSum::from_sequence_start);
+  }
+
+  void add_ratios() {
+    for (const double epsilon : {1e-6, 1e-8, 1e-10, 1e-12, 1e-20}) {
+      add(kRatioEpsilon, "A, P, KZ", [=](ChunkForm& f) {
+        for (Operand* o : {&f.a_columns, &f.p_columns, &f.k_hat}) o->decay.epsilon = epsilon;
+      });
+    }
+  }
+
+  /// A fault at the end of a chunk has another effect if a partial chunk is padded.
+  void add_padded() {
+    for (ChunkFault fault : std::vector(all)) {
+      ChunkForm f;
+      fault.apply(f);
+      const bool at_the_end = f.gamma.decay.before_last != 0 || f.k_hat.decay.before_last != 0 ||
+                              f.inverse == Inverse::no_last_row || f.sum == GateSum::exclusive ||
+                              f.sum == GateSum::none;
+      if (!at_the_end) continue;
+      fault.apply = both(fault.apply, setting(&ChunkForm::padding, Padding::zeros));
+      all.push_back(std::move(fault));
+    }
   }
 
   bool decays_, erases_, own_x_, has_beta_;

@@ -35,6 +35,7 @@ inline Mat product(const Mat& left, const Mat& right) { return left * right; }
 /// The exponent of a decay at token i, as multiples of G_i, G_{i−1}, G_C and G_{C−1}.
 struct Exponent {
   double own = 0, previous = 0, last = 0, before_last = 0;
+  double epsilon = 0;  ///< `own` multiplies log(Γ_i + epsilon)
 };
 
 /// One operand of a product. Row i is `factor` · β_i^beta · scale^scale · exp(decay) · vectors_i.
@@ -53,6 +54,7 @@ enum class Inverse : std::uint8_t {
   in_place,     ///< −A is turned into T − I row by row; it differs only if A has a diagonal
   series,       ///< I − A + A² − ⋯, up to the power `order`
   blocks,       ///< of the diagonal blocks of `order` rows alone
+  no_last_row,  ///< the last row is that of I − A
   no_identity,  ///< T − I
   transposed,
 };
@@ -60,12 +62,17 @@ enum class Inverse : std::uint8_t {
 enum class Writes : std::uint8_t { z, u, v, beta_v };
 enum class StateRead : std::uint8_t { entering, transposed, leaving, decayed };
 
+/// What fills a partial chunk. Zeros change nothing in the right equations.
+enum class Padding : std::uint8_t { none, zeros, last_gate, last_token };
+
 /// By default, the right equations.
 struct ChunkForm {
+  Padding padding = Padding::none;
   GateSum sum = GateSum::inclusive;
   Operand a_rows{&Head::x, {.own = 1}, 1}, a_columns{&Head::k, {.own = -1}};
   Operand p_rows{&Head::q, {.own = 1}, 0, 1}, p_columns{&Head::k, {.own = -1}};
-  Index a_mask = -1, p_mask = 0;  ///< entry (i, j) is kept for j ≤ i + mask
+  Index a_mask = -1, p_mask = 0;   ///< entry (i, j) is kept for j ≤ i + mask
+  bool lambda_on_columns = false;  ///< A has λ_j for the λ_i in x_i
   Inverse inverse = Inverse::exact;
   Index order = 0;
   Operand w{&Head::x, {.own = 1}, 1}, u{&Head::v, {}, 1};  ///< before T
@@ -174,8 +181,10 @@ class ChunkTerms {
     for (Index key = 0; key < all.cols(); ++key) {
       const double* sums = sums_.col(key).data();
       const double fixed = e.last * sums[count] + e.before_last * sums[count - 1];
-      for (Index t = 0; t < count; ++t)
-        all(t, key) = fixed + e.own * sums[t + 1] + e.previous * sums[t];
+      for (Index t = 0; t < count; ++t) {
+        const double own = e.epsilon > 0 ? std::log(exp_of(sums[t + 1]) + e.epsilon) : sums[t + 1];
+        all(t, key) = fixed + e.own * own + e.previous * sums[t];
+      }
     }
     return all;
   }
@@ -217,6 +226,10 @@ inline Mat solved(const ChunkForm& f, Mat a, const Mat& right) {
     case Inverse::blocks:
       for (Index i = 0; i < a.rows(); ++i) a.row(i).head(i / f.order * f.order).setZero();
       break;
+    case Inverse::no_last_row:
+      y = substituted(a, right);
+      y.bottomRows(1) = right.bottomRows(1) - product(a.bottomRows(1), right);
+      return y;
     case Inverse::no_identity: return substituted(a, right) - right;
     case Inverse::transposed:
       return product(substituted(a, Mat::Identity(a.rows(), a.rows())).transpose(), right);
@@ -224,11 +237,41 @@ inline Mat solved(const ChunkForm& f, Mat a, const Mat& right) {
   return substituted(a, std::move(y));
 }
 
+inline Mat system_of(const ChunkForm& f, const Head& part, const ChunkTerms& terms) {
+  if (!f.lambda_on_columns) return terms.scores(f.a_rows, f.a_columns, f.a_mask);
+  Operand rows = f.a_rows;
+  rows.vectors = &Head::q;
+  const Mat of_queries = terms.scores(rows, f.a_columns, f.a_mask);
+  rows.vectors = &Head::k;
+  Mat a = terms.scores(rows, f.a_columns, f.a_mask);
+  for (Index j = 0; j < a.cols(); ++j) {  // x = k + λq
+    const double lambda = (part.x.row(j) - part.k.row(j)).dot(part.q.row(j));
+    if (lambda != 0) a.col(j) += lambda / part.q.row(j).squaredNorm() * of_queries.col(j);
+  }
+  return a;
+}
+
+inline Head padded(Head part, Index size, Padding padding) {
+  const Index count = part.length();
+  if (padding == Padding::none || count == size) return part;
+  const auto extended = [&](const Mat& rows, bool repeats, double otherwise) {
+    Mat all = Mat::Constant(size, rows.cols(), otherwise);
+    all.topRows(count) = rows;
+    for (Index t = count; repeats && t < size; ++t) all.row(t) = rows.row(count - 1);
+    return all;
+  };
+  const bool whole = padding == Padding::last_token;
+  for (Mat* rows : {&part.q, &part.k, &part.v, &part.x}) *rows = extended(*rows, whole, 0);
+  part.beta = extended(part.beta, whole, 0);
+  part.alpha = extended(part.alpha, padding != Padding::zeros, 1);
+  return part;
+}
+
 /// Takes the state over one chunk, and returns the outputs.
 inline Mat run_chunk(const ChunkForm& f, const Head& part, Mat& state, Mat& earlier) {
   const ChunkTerms terms(part, f.sum, earlier);
   const Mat decayed = terms.decayed(f.gamma, state);
-  const Mat a = terms.scores(f.a_rows, f.a_columns, f.a_mask);
+  const Mat a = system_of(f, part, terms);
   Mat u = terms.rows(f.u);
   Mat ws = product(terms.rows(f.w), f.w_reads == StateRead::decayed ? decayed : state);
   u = terms.times(f.after_u, f.t_in_u ? solved(f, a, u) : u);
@@ -260,8 +303,9 @@ struct Chunked {
     for (Index begin = 0, count = 0; begin < head.length(); begin += count) {
       count = min_of(size, head.length() - begin);
       const bool is_last = last_if_partial ? count < size : begin + count == head.length();
-      const Mat rows =
-          run_chunk(is_last ? last : earlier, head.tokens(begin, begin + count), state, sums);
+      const ChunkForm& form = is_last ? last : earlier;
+      const Head part = padded(head.tokens(begin, begin + count), size, form.padding);
+      const Mat rows = run_chunk(form, part, state, sums).topRows(count);
       out.middleRows(begin, count) = rows;
       if (go_on && !go_on(begin, rows)) break;
     }

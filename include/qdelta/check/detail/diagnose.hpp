@@ -71,7 +71,8 @@ class CandidateSearch {
   /// The user's size and the usual ones, or the rest. All from the longest sequence's up are one.
   [[nodiscard]] std::vector<Index> sizes(bool usual) const {
     const Index longest = longest_sequence(base_.problem);
-    std::vector<Index> all{observed_.options.chunk, 64, 32, 16, 128, 8, 256, 4, 48, 24, 96, 12, 2};
+    std::vector<Index> all{
+        observed_.options.chunk, 64, 32, 16, 128, 8, 256, 4, 48, 24, 96, 12, 2, 1};
     bool whole = false;
     for (Index& size : all) {
       if (size >= longest && std::exchange(whole, true)) size = 0;
@@ -82,8 +83,9 @@ class CandidateSearch {
   }
 
   std::vector<Candidate> of_size(Index size, bool with_last_chunks) {
-    const bool all_faults =
-        size == observed_.options.chunk || (size >= 8 && size <= 128 && (size & (size - 1)) == 0);
+    // A chunk of one token is a step of decoding that takes its output from the entering state.
+    const bool all_faults = size == observed_.options.chunk || size == 1 ||
+                            (size >= 8 && size <= 128 && (size & (size - 1)) == 0);
     std::vector<Candidate> list = candidates_.of_chunks(size, all_faults);
     // Each more size is another chance for a last chunk of a few tokens to fit by accident.
     const bool usual = size >= 16 || size == observed_.options.chunk;

@@ -1,6 +1,8 @@
 // The mistakes that the checker can name, and what it says of each.
 #pragma once
 
+#include "qdelta/core/problem.hpp"
+
 namespace qdelta::detail::checker {
 
 struct Mistake {
@@ -37,6 +39,7 @@ inline constexpr Mistake
     kLambdaSign{"lambda-sign", "it predicts with k - lambda q", "predict with x = k + lambda q"},
     kXIgnored{"x-ignored", "it predicts with k, and not with the x that is given",
               "use x in z = beta (v - S'x)"},
+    kXNormalised{"x-normalised", "it normalises x", "normalise only q and k, before x is formed"},
     kWriteAlongX{"write-along-x", "it writes along x, as a gradient step on |v - S'x|^2 would",
                  "predict along x, but write along k"},
     kMissingErase{"missing-erase", "it writes beta v without taking off the prediction",
@@ -103,6 +106,11 @@ inline constexpr Mistake
                      "pass the state from each chunk to the next"},
     kTailDropped{"tail-dropped", "it leaves out the tokens after the last whole chunk",
                  "run the partial last chunk too, padded with k = 0 and g = 0 if need be"},
+    kTailPadding{"tail-padding",
+                 "it pads a partial last chunk with its last token, or that one's g",
+                 "pad with k = 0 and g = 0, so that the padding neither writes nor decays"},
+    kRatioEpsilon{"decay-ratio-epsilon", "it divides by exp(G[j]) plus a small number",
+                  "never divide by a decay: take exp(G[i] - G[j]) for j <= i"},
 
     // Rounding.
     kStateInBf16{"state-in-bf16", "it rounds the running state to bf16",
@@ -112,6 +120,8 @@ inline constexpr Mistake
     kBetaInBf16{"beta-in-bf16", "it rounds beta to bf16", "keep beta in f32"},
     kGateInBf16{"gate-in-bf16", "it rounds g, or the decay exp(g), to bf16",
                 "keep g, its sums and their exponentials in f32"},
+    kGateSumInBf16{"gate-sum-in-bf16", "it rounds the running sum of g to bf16",
+                   "keep the sum in f32 or better"},
     kGateSumInF32{"gate-sum-in-f32", "it sums g in f32, where one huge gate swamps the later ones",
                   "clamp g where exp underflows, and sum it in double"},
 
@@ -140,5 +150,24 @@ inline constexpr Mistake
                 "look at how that term is computed, from the first bad token"},
     kUnknown{"unknown", "no known mistake explains the difference",
              "start from the first bad token: all before it is right"};
+
+/// The ways to read one gate from the wrong place.
+struct GateMistakes {
+  Gate Problem::*gate;
+  Mistake heads_first, not_advanced;
+};
+
+inline constexpr GateMistakes kGateMistakes[] = {
+    {&Problem::log_decay,
+     {"gate-heads-first", "it reads g as [B, H, T]", "g is [B, T, H]"},
+     {"gate-not-advanced", "every chunk takes the g of the first", "advance g with the chunk"}},
+    {&Problem::beta,
+     {"beta-heads-first", "it reads beta as [B, H, T]", "beta is [B, T, H]"},
+     {"beta-not-advanced", "every chunk takes the beta of the first",
+      "advance beta with the chunk"}},
+    {&Problem::lambda,
+     {"lambda-heads-first", "it reads lambda as [B, H, T]", "lambda is [B, T, H]"},
+     {"lambda-not-advanced", "every chunk takes the lambda of the first",
+      "advance lambda with the chunk"}}};
 
 }  // namespace qdelta::detail::checker
