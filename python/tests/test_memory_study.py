@@ -14,8 +14,8 @@ from support import make_case
 
 import qdelta
 from qdelta import memory
-from qdelta.memory import _study, plots
-from qdelta.memory.experiment import _model, _report, _runs, _task
+from qdelta.memory import _statistics, _study, plots
+from qdelta.memory.experiment import _model, _runs, _task
 from qdelta.nn import QDelta
 
 KEYS = VALUES = 4
@@ -155,7 +155,7 @@ def test_intervals_have_their_textbook_widths():
     assert f"{memory.bootstrap([1, 2], [2, 4]):.0%}" == "50% [50%, 50%]"
     assert math.isnan(memory.bootstrap([0], [0]).mean)
     half = 4.3027 / math.sqrt(3)
-    assert _report.over_seeds([1, 2, 3]) == pytest.approx((2, 2 - half, 2 + half), abs=1e-3)
+    assert _statistics.over_seeds([1, 2, 3]) == pytest.approx((2, 2 - half, 2 + half), abs=1e-3)
 
 
 def test_plots_draw_the_numbers_that_they_are_given():
@@ -171,6 +171,9 @@ def test_plots_draw_the_numbers_that_they_are_given():
     grid = plots.head_scores(memory.Screen({(0, 0): score, (2, 1): score}), ax=third).images[0]
     assert grid.get_array().tolist() == [[0.5, None], [None, 0.5]]
     assert plots.recall({"a": {4: score}}, ax=fourth).lines[0].get_xydata().tolist() == [[4, 0.5]]
+    bars = plots.recall({"a": {4: score}, "b": {4: score}}, ax=Figure().subplots()).collections
+    (left, _), (right, top) = bars[0].get_segments()[0][0], bars[1].get_segments()[0][1]
+    assert (left < 4 < right, top) == (True, 0.6)
     with pytest.raises(qdelta.Error, match="tokens: expected 0 to 20, got 21"):
         plots.retention(head, [21])
 

@@ -16,12 +16,13 @@ from qdelta.memory._edits import (
     SetState,
     TurnKey,
 )
-from qdelta.memory._findings import Carriers, Effect, Screen
+from qdelta.memory._findings import Carriers, Effect, Readout, Screen, TopHeads
 from qdelta.memory._geometry import Parts, Subspace, low_rank, random_control, split
 from qdelta.memory._head import Access, Head, Retention
 from qdelta.memory._run import Run
 from qdelta.memory._sources import Question, Source, hold_out
 from qdelta.memory._statistics import Estimate, bootstrap
+from qdelta.memory._text import Template, TextSources
 
 __all__ = [
     "Access",
@@ -35,6 +36,7 @@ __all__ = [
     "Parts",
     "PatchOutput",
     "Question",
+    "Readout",
     "ReplaceWrite",
     "Retention",
     "Run",
@@ -43,6 +45,10 @@ __all__ = [
     "Source",
     "Study",
     "Subspace",
+    "Template",
+    "TextSources",
+    "TopHeads",
+    "Trial",
     "TurnKey",
     "bootstrap",
     "hold_out",
@@ -55,6 +61,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from qdelta.memory._conditions import Trial
     from qdelta.memory._layers import layers
     from qdelta.memory._session import intervene, record
     from qdelta.memory._study import Study
@@ -64,6 +71,7 @@ else:
         "intervene": "_session",
         "record": "_session",
         "Study": "_study",
+        "Trial": "_conditions",
     }
 
     def __getattr__(name):

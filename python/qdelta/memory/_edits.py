@@ -3,8 +3,8 @@
 import abc
 import itertools
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, Protocol, get_args
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, NamedTuple, Protocol, Self, get_args
 
 import numpy as np
 
@@ -72,6 +72,10 @@ class Edit(abc.ABC):
     @abc.abstractmethod
     def _apply(self, site: Site) -> None: ...
 
+    @abc.abstractmethod
+    def _in_steps(self, steps: int) -> Self:
+        """For a layer in which each token takes so many steps of the recurrence."""
+
     def _donor_head(self, donor: Any, site: Site) -> MemoryHead:
         if isinstance(donor, Mapping):
             if self.layer not in donor:
@@ -105,6 +109,10 @@ class _SpanEdit(Edit):
 
     def _acts_in(self, begin: int, end: int, conv_size: int) -> bool:
         return any(max(begin, s.start) < min(end, s.stop) for s in self._spans(conv_size))
+
+    def _in_steps(self, steps: int) -> Self:
+        parts = (range(s.start * steps, s.stop * steps) for s in spans(self.tokens))
+        return replace(self, tokens=list(itertools.chain(*parts)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +162,10 @@ class ReplaceWrite(_WriteEdit):
             donor = self._donor_head(self.donor, site)
             site.native.replace_writes(begin, end, donor, begin + shift)
 
+    def _in_steps(self, steps: int) -> Self:
+        start = None if self.donor_start is None else self.donor_start * steps
+        return replace(super()._in_steps(steps), donor_start=start)
+
 
 @dataclass(frozen=True, eq=False)
 class TurnKey(_WriteEdit):
@@ -173,6 +185,12 @@ class TurnKey(_WriteEdit):
         for begin, end in writes:
             site.native.turn_keys(begin, end, toward.reshape(-1, 1), self.amount)
 
+    def _in_steps(self, steps: int) -> Self:
+        if doubles(self.toward).ndim:
+            return super()._in_steps(steps)
+        last = (integer("toward", self.toward) + 1) * steps - 1
+        return replace(super()._in_steps(steps), toward=last)
+
 
 @dataclass(frozen=True, eq=False)
 class PatchOutput(_SpanEdit):
@@ -185,6 +203,12 @@ class PatchOutput(_SpanEdit):
         ends = list(itertools.accumulate(map(len, parts)))
         for part, end in zip(parts, ends, strict=True):
             self._patch(site, part, end - len(part), ends[-1])
+
+    def _in_steps(self, steps: int) -> Self:
+        if not _is_array(self.outputs):
+            return super()._in_steps(steps)
+        rows = np.atleast_2d(doubles(self.outputs)).repeat(steps, 0)
+        return replace(super()._in_steps(steps), outputs=rows)
 
     def _patch(self, site: Site, tokens: range, first_row: int, count: int) -> None:
         begin, end = site.within(tokens)
@@ -213,6 +237,9 @@ class _StateEdit(Edit):
 
     def _acts_in(self, begin: int, end: int, conv_size: int) -> bool:
         return begin < self.before <= end or self.before == begin == 0
+
+    def _in_steps(self, steps: int) -> Self:
+        return replace(self, before=self.before * steps)
 
     @staticmethod
     def _matrix(name: str, array: Any, site: Site) -> Values:

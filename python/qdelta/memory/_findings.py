@@ -1,4 +1,4 @@
-"""What a study returns. A margin is the logit of the donor's answer less the recipient's."""
+"""What a study returns. A margin is log p(the donor's answer) − log p(the recipient's)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -26,6 +26,20 @@ class Screen:
     def ranked(self) -> list[tuple[int, int]]:
         """Layers and heads, from the largest shift toward the donor's answer."""
         return sorted(self.scores, key=lambda place: -self.scores[place].mean)
+
+
+class TopHeads(NamedTuple):
+    """Of one intervention in a screen's best heads, all at once."""
+
+    effect: Effect
+    share: Estimate  #: of the margin shift with every head
+
+
+class Readout(NamedTuple):
+    """What the model would answer from the output of one block."""
+
+    recall: Estimate
+    margin: Estimate
 
 
 class Carriers(NamedTuple):

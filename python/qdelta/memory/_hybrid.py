@@ -20,12 +20,16 @@ Change = Callable[[Module, Tensor], Tensor]
 
 
 def attention_layers(model: Module, recurrent: Sequence[Module]) -> list[Module]:
-    """torch's, and those of transformers' decoder layers."""
+    """Those of torch, of transformers' decoder layers, of `qdelta.lm` and of FLA."""
     return [
         module
         for name, module in model.named_modules()
         if module not in recurrent
-        and (isinstance(module, MultiheadAttention) or name.endswith("self_attn"))
+        and (
+            isinstance(module, MultiheadAttention)
+            or name.endswith("self_attn")
+            or type(module).__name__ == "Attention"
+        )
     ]
 
 
@@ -71,7 +75,7 @@ def swap_caches(
     mixers = [*recurrent, *attention]
     clean, own = _inputs(batch, "recipient", mixers)
     _, donated = _inputs(batch, "donor", mixers)
-    ends = torch.tensor([row.asked.start for row in batch.rows])
+    ends = torch.tensor([batch.rows[n].asked.start for n, _ in batch.sequences])
 
     def with_donors(swapped: Sequence[Module]) -> Answers:
         def feed(mixer: Module, hidden: Tensor) -> Tensor:

@@ -11,12 +11,10 @@ from torch.nn import Module
 
 from qdelta._call import Call, bad
 from qdelta._layer_kernel import Kernel, intercept
-from qdelta._patch import patch_transformers
 from qdelta.memory import _layers
 from qdelta.memory._edits import Edit
 from qdelta.memory._run import Run, chosen, require_edits
 from qdelta.memory._track import Track
-from qdelta.nn import QDelta
 
 
 class _Thread(threading.local):
@@ -58,6 +56,12 @@ def _route(tracks: dict[Module, Track], call: Call, proceed: Kernel) -> tuple[An
     return proceed(call) if track is None else track(call, proceed)
 
 
+def _track(number: int, layer: _layers.Layer, edits: list[Edit]) -> Track:
+    steps = layer.steps
+    in_steps = edits if steps == 1 else [edit._in_steps(steps) for edit in edits]
+    return Track(number, (layer.conv_size - 1) * steps + 1, in_steps)
+
+
 @contextlib.contextmanager
 def _session(
     model: Module, recorded: Iterable[int] | None, edits: tuple[Edit, ...]
@@ -70,21 +74,22 @@ def _session(
         number = _layers.require_layer(found, edit.layer)
         chosen("head", edit.head, found[number].heads)
         by_layer.setdefault(number, []).append(edit)
-    tracks = {n: Track(n, found[n].conv_size, by_layer[n]) for n in sorted(by_layer)}
+    tracks = {n: _track(n, found[n], by_layer[n]) for n in sorted(by_layer)}
     by_module = {found[number].module: track for number, track in tracks.items()}
     if _thread.watched & by_module.keys():
         raise bad("model", "one block at a time on each layer", "one inside another")
 
     with contextlib.ExitStack() as stack:
-        if not all(isinstance(layer.module, QDelta) for layer in found.values()):
-            stack.enter_context(patch_transformers())
+        for patch in filter(None, {_layers.patch_for(layer.module) for layer in found.values()}):
+            stack.enter_context(patch())
         _thread.watched.update(by_module)
         stack.callback(_thread.watched.difference_update, by_module)
         for module in by_module:
             left = functools.partial(_note, None)
             stack.callback(module.register_forward_pre_hook(_note).remove)
             stack.callback(module.register_forward_hook(left, always_call=True).remove)
-        stack.enter_context(intercept(functools.partial(_route, by_module)))
+        if tracks:
+            stack.enter_context(intercept(functools.partial(_route, by_module)))
         yield _Recording(tracks)
     for track in tracks.values():
         track.require_edits_made()
@@ -96,7 +101,7 @@ def record(
     """Records what this thread runs through the recurrent layers, all by default: a `Run` each.
 
     Calls that continue from a cache add to the run, and a call from no state starts it afresh.
-    A transformers model is patched for the length of the block.
+    A model of transformers or FLA is patched for the length of the block.
     """
     return _session(model, layers, ())
 

@@ -1,6 +1,8 @@
 """Means with intervals."""
 
+import functools
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,3 +41,20 @@ def bootstrap(values: Any, per: Any = None, *, resamples: int = 2000, seed: int 
         return Estimate(math.nan, math.nan, math.nan)
     low, high = np.quantile(tops[bottoms != 0] / bottoms[bottoms != 0], [0.025, 0.975])
     return Estimate(float(top.sum() / bottom.sum()), float(low), float(high))
+
+
+@functools.cache
+def student_quantile(freedom: int) -> float:
+    """The t that leaves 2.5% above it. With t = √ν tan θ, the density is ∝ cos θ ^ (ν − 1)."""
+    edges = np.linspace(0, math.pi / 2, 20001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(0.95, mass / mass[-1], edges[1:]))
+
+
+def over_seeds(values: Iterable[float]) -> Estimate:
+    """The mean, with Student's interval."""
+    seeds = np.array(list(values))
+    mean, half = float(seeds.mean()), math.nan
+    if len(seeds) > 1:
+        half = student_quantile(len(seeds) - 1) * float(seeds.std(ddof=1)) / math.sqrt(len(seeds))
+    return Estimate(mean, mean - half, mean + half)

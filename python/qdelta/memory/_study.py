@@ -1,7 +1,7 @@
 """The protocol of "How Linear Attention Remembers" (Lee, Park, Kim and Ko, arXiv 2609.33093)."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -9,11 +9,11 @@ from torch.nn import Module
 from tqdm.auto import tqdm
 
 from qdelta._call import bad
-from qdelta.memory import _hybrid, _layers
+from qdelta.memory import _hybrid, _layers, _lens
 from qdelta.memory._arguments import Values, at_least, index
 from qdelta.memory._batch import Answers, Batch, Row, joined
-from qdelta.memory._conditions import Trial, checked_conditions
-from qdelta.memory._findings import Carriers, Effect, Screen
+from qdelta.memory._conditions import Condition, Conditions, Trials
+from qdelta.memory._findings import Carriers, Effect, Readout, Screen, TopHeads
 from qdelta.memory._sources import Source, contexts_of
 from qdelta.memory._statistics import Estimate, bootstrap
 
@@ -35,8 +35,16 @@ def _rows(sources: Sequence[Source], with_others: bool = False) -> list[Row]:
     return [Row(source, source.question) for source in sources] + (others if with_others else [])
 
 
-def _have_neutral(sources: Sequence[Source]) -> bool:
-    return all(source.neutral is not None for source in sources)
+def _require_unseen(confirmation: Sequence[Source], screen: Screen) -> None:
+    _rows(confirmation)
+    if seen := contexts_of(confirmation) & screen.contexts:
+        raise bad("confirmation", "no context of the development set", f"{len(seen)} of them")
+
+
+def _best(screen: Screen, top: int) -> Heads:
+    if at_least("top", top, 1) > len(screen.scores):
+        raise bad("top", f"1 to {len(screen.scores)}", top)
+    return screen.ranked()[:top]
 
 
 class Study:
@@ -45,19 +53,27 @@ class Study:
     Args:
         model: in eval mode, from token ids [B, T] to logits [B, T, vocabulary], or to something
             with such `logits`.
-        batch_size: prompts in each run of the model.
+        batch_size: questions in each run of the model.
         progress: show, on standard error, how far a sweep is once it has taken two seconds.
         seed: of the bootstrap, and of random controls.
+        conditions: more of them, by name. Each takes a `Trial`, and returns the edits to make.
     """
 
     def __init__(
-        self, model: Module, *, batch_size: int = 32, progress: bool = True, seed: int = 0
+        self,
+        model: Module,
+        *,
+        batch_size: int = 32,
+        progress: bool = True,
+        seed: int = 0,
+        conditions: Mapping[str, Condition] | None = None,
     ) -> None:
         self._layers = _layers.layers(model)
         if model.training:
             raise bad("model", "one in eval mode", "one in training mode")
         self._model, self._progress, self._seed = model, progress, seed
         self._batch_size = at_least("batch_size", batch_size, 1)
+        self._conditions = Conditions(conditions or {})
 
     def recall(self, sources: Sequence[Source]) -> Estimate:
         """How often the model gives the recipient's answer."""
@@ -66,7 +82,7 @@ class Study:
     def screen(self, development: Sequence[Source], condition: str = "donor write") -> Screen:
         """Scores each head alone, by the mean of its margin less that of the clean run."""
         rows = _rows(development)
-        checked_conditions([condition], _have_neutral(development))
+        self._conditions.checked([condition], development)
         heads = [(n, head) for n, layer in self._layers.items() for head in range(layer.heads)]
         clean, changed = self._sweep("screening", rows, [(condition, [head]) for head in heads])
         scores = [self._estimate(answers.margin - clean.margin) for answers in changed]
@@ -80,19 +96,36 @@ class Study:
         conditions: Sequence[str] | None = None,
     ) -> dict[str, Effect]:
         """`effects` of a screen's best heads, on sources that the screen has not seen."""
-        _rows(confirmation)
-        if seen := contexts_of(confirmation) & screen.contexts:
-            raise bad("confirmation", "no context of the development set", f"{len(seen)} of them")
-        if at_least("top", top, 1) > len(screen.scores):
-            raise bad("top", f"1 to {len(screen.scores)}", top)
-        return self.effects(confirmation, screen.ranked()[:top], conditions)
+        _require_unseen(confirmation, screen)
+        return self.effects(confirmation, _best(screen, top), conditions)
+
+    def top_heads(
+        self,
+        confirmation: Sequence[Source],
+        screen: Screen,
+        counts: Iterable[int],
+        condition: str = "donor write",
+    ) -> dict[int, TopHeads]:
+        """The joint effect of a screen's best heads, for each count of them and for all."""
+        _require_unseen(confirmation, screen)
+        self._conditions.checked([condition], confirmation)
+        best = {count: _best(screen, count) for count in sorted({*counts, len(screen.scores)})}
+        plans: list[tuple[str, Heads]] = [(condition, heads) for heads in best.values()]
+        clean, changed = self._sweep("top heads", _rows(confirmation, with_others=True), plans)
+        shifts = [(answers.margin - clean.margin)[: len(confirmation)] for answers in changed]
+        return {
+            count: TopHeads(
+                self._effect(confirmation, clean, answers), self._estimate(shift, shifts[-1])
+            )
+            for count, answers, shift in zip(best, changed, shifts, strict=True)
+        }
 
     def effects(
         self, sources: Sequence[Source], heads: Heads, conditions: Sequence[str] | None = None
     ) -> dict[str, Effect]:
         """Of "clean", and of each condition in all of `heads`, pairs of layer and head, at once."""
         rows = _rows(sources, with_others=True)
-        names = checked_conditions(conditions, _have_neutral(sources))
+        names = self._conditions.checked(conditions, sources)
         for place in heads:
             if np.shape(place) != (2,):
                 raise bad("heads", "pairs of layer and head", repr(place))
@@ -112,12 +145,22 @@ class Study:
         cells = _progress("recall", list(itertools.product(loads, distances)), self._progress)
         return {cell: self._recall(make_sources(*cell), shown=False) for cell in cells}
 
+    def logit_lens(self, sources: Sequence[Source]) -> list[Readout]:
+        """For each block, the answer when its output goes straight to the final norm and head."""
+        blocks = _lens.blocks(self._model, [layer.module for layer in self._layers.values()])
+        batches, found = self._batches(_rows(sources)), []
+        for block in _progress("logit lens", blocks, self._progress):
+            with _lens.output_of(block, in_place_of=blocks[-1]):
+                answers = joined(batch.ask()[0] for batch in batches)
+            found.append(Readout(self._estimate(answers.right), self._estimate(answers.margin)))
+        return found
+
     def carriers(
         self, sources: Sequence[Source], attention: Sequence[Module] | None = None
     ) -> Carriers:
         """Whether a hybrid's answer follows its recurrent states or its KV caches.
 
-        `attention` names the attention modules, if they are neither transformers' nor torch's.
+        `attention` names the attention modules, if they are not those of a known library.
         """
         recurrent = [layer.module for layer in self._layers.values()]
         if attention is None:
@@ -147,14 +190,14 @@ class Study:
     ) -> tuple[Answers, list[Answers]]:
         """The clean answers, and those under each pair of a condition and its heads."""
         batches, rng = self._batches(rows), np.random.default_rng(self._seed)
-        layers = {layer for _, heads in plans for layer, _ in heads}
+        layers = {layer: self._layers[layer].steps for _, heads in plans for layer, _ in heads}
         parts = []
         with _progress(label, range(len(batches) * len(plans)), self._progress) as progress:
             for batch in batches:
-                trial = Trial(batch, layers, rng)
-                parts.append([trial.clean])
-                for plan in plans:
-                    parts[-1].append(trial.under(*plan))
+                trials = Trials(batch, layers, rng)
+                parts.append([trials.clean])
+                for name, heads in plans:
+                    parts[-1].append(trials.under(self._conditions[name], heads))
                     progress.update()
         clean, *changed = map(joined, zip(*parts, strict=True))
         return clean, changed

@@ -20,6 +20,8 @@ except ModuleNotFoundError as error:
 
 __all__ = ["access_map", "head_scores", "recall", "retention"]
 
+_MARKERS = "osD^vPX"
+
 
 def _axes(ax: Axes | None) -> Axes:
     return pyplot.subplots(layout="constrained")[1] if ax is None else ax
@@ -113,15 +115,18 @@ def recall(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """Recall against load, or against distance: a named curve each, with its intervals."""
+    """Recall against load, or against distance: named curves, with their intervals side by side."""
     places = sorted({place for curve in curves.values() for place in curve})
     if not places or places[0] < 1 or not all(curves.values()):
         raise bad("curves", "estimates at loads or distances of 1 or more", places)
     ax = _axes(ax)
-    for name, curve in curves.items():
+    spacing = np.diff(np.log2(places)).min(initial=1) * 0.6 / max(len(curves), 4)
+    for number, (name, curve) in enumerate(curves.items()):
         mean, low, high = np.array([curve[place] for place in sorted(curve)]).T
-        (line,) = ax.plot(sorted(curve), mean, marker="o", markersize=4, label=name)
-        ax.fill_between(sorted(curve), low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+        shifted = np.array(sorted(curve)) * 2 ** (spacing * (number - (len(curves) - 1) / 2))
+        marker = _MARKERS[number % len(_MARKERS)]
+        (line,) = ax.plot(shifted, mean, ":", linewidth=0.8, marker=marker, label=name)
+        ax.vlines(shifted, low, high, color=line.get_color())
     ax.set_xscale("log", base=2)
     ax.set_xticks(places, map(str, places))
     ax.minorticks_off()

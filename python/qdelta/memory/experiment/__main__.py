@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+from qdelta.memory._command import count, show
 from qdelta.memory.experiment import _figures
 from qdelta.memory.experiment._model import VARIANTS
 from qdelta.memory.experiment._report import report
@@ -18,21 +19,15 @@ SETTINGS = {
 }
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected 1 or more, got {text}")
-    return int(text)
-
-
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m qdelta.memory.experiment", description=__doc__)
     parser.add_argument("folder", type=Path, help="for models and results; a rerun resumes")
     parser.add_argument("--quick", action="store_true", help="under ten minutes on two cores")
     for name, (full, quick, meaning) in SETTINGS.items():
-        parser.add_argument(f"--{name}", type=_count, help=f"{meaning} ({full}; quick: {quick})")
+        parser.add_argument(f"--{name}", type=count, help=f"{meaning} ({full}; quick: {quick})")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    parser.add_argument("--jobs", type=_count, default=min(cores, 8), help="processes")
+    parser.add_argument("--jobs", type=count, default=min(cores, 8), help="processes")
     options = parser.parse_args()
     for name, (full, quick, _) in SETTINGS.items():
         vars(options)[name] = vars(options)[name] or (quick if options.quick else full)
@@ -52,7 +47,7 @@ def _run(options: argparse.Namespace) -> None:
     results = {name: [job.result() for job in seeds] for name, seeds in jobs.items()}
     tables = report(results)
     (folder / "report.md").write_text(tables, encoding="utf-8")
-    print(tables)
+    show(tables)
     shown = jobs.get("qdelta", jobs[options.variants[0]])[0]
     _figures.draw_recall(results, folder / "recall.png")
     _figures.draw_head(shown.model(), shown.result(), folder / "recall-head.png")

@@ -8,14 +8,26 @@ from matplotlib.figure import Figure
 
 from qdelta import memory
 from qdelta.memory import plots
+from qdelta.memory._statistics import over_seeds
 from qdelta.memory.experiment import _measure, _task
 from qdelta.memory.experiment._model import VARIANTS, RecallModel
-from qdelta.memory.experiment._report import Results, over_seeds
+from qdelta.memory.experiment._report import Results
+
+_COLOURS = {
+    "linear": "#666666",
+    "gla": "#cc79a7",
+    "deltanet": "#009e73",
+    "gdn": "#0072b2",
+    "qdelta": "#d55e00",
+    "qdelta-fixed": "#e69f00",
+}
 
 
 def draw_recall(results: Results, path: Path) -> None:
-    figure = Figure((10, 3.8), layout="constrained")
+    figure = Figure((12, 4), layout="constrained")
     left, right = figure.subplots(1, 2, sharey=True)
+    for ax in (left, right):
+        ax.set_prop_cycle(color=[_COLOURS[variant] for variant in results])
     load = _measure.GRID_LOADS[-1]
     by_load, by_distance = {}, {}
     for variant, runs in results.items():
@@ -29,6 +41,8 @@ def draw_recall(results: Results, path: Path) -> None:
     plots.recall(by_distance, "distance in tokens", ax=right).set_title(
         f"The first of {load} facts"
     )
+    left.legend().remove()
+    right.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     curves = [*by_load.values(), *by_distance.values()]
     lowest = min(point.mean for curve in curves for point in curve.values())
     left.set_ylim(max(lowest - 0.15, 0), 1.01)

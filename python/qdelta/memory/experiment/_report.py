@@ -1,54 +1,25 @@
 """The tables, in Markdown. Each figure is a mean over seeds, with Student's 95% interval."""
 
-import functools
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from qdelta.memory._statistics import Estimate
+from qdelta.memory._command import cell, table
 from qdelta.memory.experiment._measure import GRID_DISTANCES, GRID_LOADS, LOADS, Result
 from qdelta.memory.experiment._model import VARIANTS
 
 Results = dict[str, list[Result]]  # By variant, and then by seed.
 
 
-@functools.cache
-def student_quantile(freedom: int) -> float:
-    """The t that leaves 2.5% above it. With t = √ν tan θ, the density is ∝ cos θ ^ (ν − 1)."""
-    edges = np.linspace(0, math.pi / 2, 20001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(0.95, mass / mass[-1], edges[1:]))
-
-
-def over_seeds(values: Iterable[float]) -> Estimate:
-    seeds = np.array(list(values))
-    mean, half = float(seeds.mean()), math.nan
-    if len(seeds) > 1:
-        half = student_quantile(len(seeds) - 1) * float(seeds.std(ddof=1)) / math.sqrt(len(seeds))
-    return Estimate(mean, mean - half, mean + half)
-
-
-def _cell(values: Iterable[float], unit: float = 100, digits: int = 1) -> str:
-    mean, _, high = over_seeds(values)
-    spread = "" if math.isnan(high) else f" ± {unit * (high - mean):.{digits}f}"
-    return "–" if math.isnan(mean) else f"{unit * mean:z.{digits}f}{spread}".replace("-", "−")
-
-
-def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
-    return f"## {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
 def _by_variant(
     title: str, header: Sequence[str], results: Results, cells: Callable[[list[Result]], list[str]]
 ) -> str:
     rows = ([VARIANTS[variant][0], *cells(runs)] for variant, runs in results.items())
-    return _table(title, ["", *header], rows)
+    return table(title, ["", *header], rows)
 
 
 def _recall(runs: list[Result]) -> list[str]:
-    recalls = [_cell(run["recall"][str(load)] for run in runs) for load in LOADS]
+    recalls = [cell(run["recall"][str(load)] for run in runs) for load in LOADS]
     return [f"{runs[0]['parameters']:,}", *recalls]
 
 
@@ -57,25 +28,25 @@ def _differences(results: Results) -> str:
     rows = []
     for other, runs in results.items():
         pairs = [(a["recall"], b["recall"]) for a, b in zip(results["qdelta"], runs, strict=True)]
-        cells = [_cell(a[str(load)] - b[str(load)] for a, b in pairs) for load in LOADS]
+        cells = [cell(a[str(load)] - b[str(load)] for a, b in pairs) for load in LOADS]
         rows += [[VARIANTS[other][0], *cells]] if other != "qdelta" else []
     header = ["Q-Delta less", *(f"{load} facts" for load in LOADS)]
-    return _table("Differences in recall (points)", header, rows)
+    return table("Differences in recall (points)", header, rows)
 
 
 def _theory(runs: list[Result]) -> list[str]:
     def of(name: str) -> list[float]:
         return [run["theory"][name] for run in runs]
 
-    means = [_cell(of(name), 1, 3) for name in ("beta_a", "drift", "cosine")]
+    means = [cell(of(name), 1, 3) for name in ("beta_a", "drift", "cosine")]
     largest = [f"{max(of('max_growth')):.4f}", f"{max(of('max_state_norm')):.0f}"]
-    return [*means, _cell(of("contracts")), _cell(of("may_grow")), *largest]
+    return [*means, cell(of("contracts")), cell(of("may_grow")), *largest]
 
 
 def _effects(title: str, results: Results, scope: str, columns: list[tuple[str, str]]) -> str:
     def cells(runs: list[Result]) -> list[str]:
         return [
-            _cell((run[scope][name][of][0] for run in runs), 1 if of == "margin_shift" else 100)
+            cell((run[scope][name][of][0] for run in runs), 1 if of == "margin_shift" else 100)
             for name, of in columns
         ]
 
@@ -93,7 +64,7 @@ def _load_and_distance(results: Results) -> str:
             for load in (few, many)
             for distance in (near, far)
         )
-        return [_cell(start), _cell(start - loaded), _cell(start - distant), _cell(loaded - both)]
+        return [cell(start), cell(start - loaded), cell(start - distant), cell(loaded - both)]
 
     header = [f"{few} facts, {near} tokens away", f"lost at {many} facts", f"lost at {far} tokens"]
     header.append(f"lost at {far} tokens, with {many} facts")

@@ -1,9 +1,7 @@
 """Trains and measures each model once. What is in the folder already is used again."""
 
-import contextlib
 import json
 import multiprocessing
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import NamedTuple
@@ -11,16 +9,9 @@ from typing import NamedTuple
 import torch
 from tqdm.auto import tqdm
 
+from qdelta.memory._command import whole
 from qdelta.memory.experiment._measure import Result, measure
 from qdelta.memory.experiment._model import RecallModel, train
-
-
-@contextlib.contextmanager
-def _whole(path: Path) -> Iterator[Path]:
-    """A place to write, so that an interruption leaves no half of `path`."""
-    partial = path.with_suffix(".partial")
-    yield partial
-    partial.replace(path)
 
 
 class Job(NamedTuple):
@@ -37,7 +28,7 @@ class Job(NamedTuple):
     def model(self) -> RecallModel:
         path = self.folder / "models" / f"{self._name}.pt"
         if not path.exists():
-            with _whole(path) as partial:
+            with whole(path) as partial:
                 torch.save(train(self.variant, self.seed, self.steps).state_dict(), partial)
         model = RecallModel(self.variant).eval()
         model.load_state_dict(torch.load(path, weights_only=True))
@@ -46,7 +37,7 @@ class Job(NamedTuple):
     def result(self) -> Result:
         path = self.folder / "results" / f"{self._name}-sources{self.sources}.json"
         if not path.exists():
-            with _whole(path) as partial:
+            with whole(path) as partial:
                 partial.write_text(json.dumps(measure(self.model(), self.sources)))
         result: Result = json.loads(path.read_text())
         return result

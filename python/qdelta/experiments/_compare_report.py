@@ -1,0 +1,105 @@
+"""The tables and the figure of `compare`: means over seeds, with Student's 95% intervals."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from qdelta.experiments._settings import COMPARISONS, RULES, Compare
+from qdelta.experiments._tasks import UPDATES
+from qdelta.memory._arguments import Values
+from qdelta.memory._command import cell, table
+from qdelta.memory._statistics import over_seeds
+
+Runs = list[dict[str, Any]]  # By seed.
+Results = dict[str, Runs]  # By rule.
+
+_LEARNED = 50  #: percent
+
+
+def _perplexity(runs: Runs) -> Values:
+    return np.array([run.get("perplexity", math.nan) for run in runs])
+
+
+def _recall(runs: Runs, task: str, *sizes: int) -> Values:
+    """In percent, by seed, over those lengths or numbers of updates. NaN where a run diverged."""
+    cells = [[run[task][str(n)] if task in run else math.nan for n in sizes] for run in runs]
+    return np.asarray(100 * np.mean(cells, axis=1))
+
+
+def _endpoints(runs: Runs, settings: Compare) -> dict[str, Values]:
+    return {
+        "perplexity": _perplexity(runs),
+        "needle (%)": _recall(runs, "needle", *settings.lengths),
+        "overwritten (%)": _recall(runs, "overwritten", *UPDATES[1:]),
+    }
+
+
+def _differences(title: str, results: Results, settings: Compare) -> str:
+    """Seed by seed, because a seed fixes the training data."""
+    header, rows = ["", *_endpoints(next(iter(results.values())), settings)], []
+    for pair in COMPARISONS[title]:
+        cells = ["not run"] * (len(header) - 1)
+        if {*pair} <= results.keys():
+            first, second = (_endpoints(results[rule], settings) for rule in pair)
+            cells = [cell(first[name] - second[name], 1, 2) for name in first]
+        rows.append([" less ".join(RULES[rule][0] for rule in pair), *cells])
+    return table(title, header, rows)
+
+
+def _unlearned(results: Results, task: str, easiest: int) -> list[str]:
+    if any((_recall(runs, task, easiest) >= _LEARNED).any() for runs in results.values()):
+        return []
+    return [
+        f'**No model reaches {_LEARNED}% on the easiest case of "{task}", so that task cannot rank '
+        "the rules.** Raise --tokens or --fact-share.\n"
+    ]
+
+
+def report(results: Results, settings: Compare) -> str:
+    notes = [
+        f"**{RULES[rule][0]} diverged with seed {seed}:** {run['diverged']}.\n"
+        for rule, runs in results.items()
+        for seed, run in enumerate(runs)
+        if "diverged" in run
+    ]
+    notes += _unlearned(results, "needle", min(settings.lengths))
+    notes += _unlearned(results, "overwritten", UPDATES[0])
+    if settings.seeds > 1:
+        notes.append(
+            f"Each figure is a mean over {settings.seeds} seeds ± half its 95% interval.\n"
+        )
+    sizes, needles, overwritten = [], [], []
+    for rule, runs in results.items():
+        name, parameters = RULES[rule][0], max(run.get("parameters", 0) for run in runs)
+        sizes.append(
+            [name, f"{parameters:,}" if parameters else "–", cell(_perplexity(runs), 1, 2)]
+        )
+        needles.append([name, *(cell(_recall(runs, "needle", n), 1) for n in settings.lengths)])
+        overwritten.append([name, *(cell(_recall(runs, "overwritten", n), 1) for n in UPDATES)])
+    tables = [
+        *(_differences(title, results, settings) for title in COMPARISONS),
+        table("Held-out perplexity", ["", "parameters", "perplexity"], sizes),
+        table("Needle retrieval (%)", ["tokens after it", *map(str, settings.lengths)], needles),
+        table("The latest value (%; chance is 25)", ["updates", *map(str, UPDATES)], overwritten),
+    ]
+    return "\n".join(notes + tables)
+
+
+def draw(results: Results, settings: Compare, path: Path) -> None:
+    """A panel for each endpoint, and a line in it for each rule."""
+    figure = Figure((10, 1.2 + 0.3 * len(results)), layout="constrained")
+    panels = figure.subplots(1, 3, sharey=True)
+    for line, runs in enumerate(results.values()):
+        for ax, (name, seeds) in zip(panels, _endpoints(runs, settings).items(), strict=True):
+            mean, _, high = over_seeds(seeds)
+            ax.errorbar(mean, line, xerr=high - mean, fmt="o", color="#0072b2", capsize=3)
+            ax.plot(seeds, [line] * len(seeds), "|", color="black")
+            ax.set_xlabel(name)
+            ax.grid(axis="x", color="0.9")
+    panels[0].set_yticks(range(len(results)), [RULES[rule][0] for rule in results])
+    panels[0].set_ylim(len(results) - 0.5, -0.5)
+    figure.suptitle("Means with 95% intervals. Each black mark is a seed.")
+    figure.savefig(path, dpi=100)
