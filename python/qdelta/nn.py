@@ -79,6 +79,12 @@ def _output_dtype(v: Tensor, state: Tensor | None) -> torch.dtype | None:
     return torch.float32
 
 
+def _may_be_offloaded(projection: Module) -> bool:
+    """Offloading replaces, wraps or hooks it, and fetches its weight only when it is called."""
+    wrapped = type(projection) is not Linear or "forward" in vars(projection)
+    return wrapped or bool(projection._forward_pre_hooks)
+
+
 class QDelta(Module):
     """A token mixer, from [B, T, hidden_size] to the same shape.
 
@@ -298,12 +304,9 @@ class QDelta(Module):
         if hidden.is_meta:
             return
         for prefix, module in self.named_modules():
-            # Offloading wraps or hooks a projection, and fetches its weight only when it is called.
-            fetches = module._forward_pre_hooks or "forward" in vars(module)
-            if module is not self and (fetches or type(module) is not Linear):
-                continue
             for name, parameter in module._parameters.items():
-                if parameter is not None and parameter.is_meta:
+                missing = parameter is not None and parameter.is_meta
+                if missing and (module is self or not _may_be_offloaded(module)):
                     path = f"{prefix}.{name}" if prefix else name
                     raise bad(path, f"a parameter on {hidden.device}", "one on the meta device")
 
