@@ -1,8 +1,11 @@
+import functools
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+
+import qdelta
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted((ROOT / "examples" / "python").glob("*.py"))
@@ -15,7 +18,9 @@ def test_an_example_runs_and_meets_its_own_checks(path, capsys):
 
 
 @pytest.mark.parametrize("page", ["python.md", "training.md", "serving.md"])
-def test_the_code_in_the_docs_runs(page):
+def test_the_code_in_the_docs_runs(page, monkeypatch):
+    # test_check.py has the whole check of our own kernel.
+    monkeypatch.setattr(qdelta, "assert_correct", functools.partial(qdelta.assert_correct, cases=4))
     names = {}
     for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S):
         if "qdelta.distributed" not in block:
