@@ -17,7 +17,7 @@ import qdelta
 from qdelta._call import Call, Keywords
 
 # Classes that only the package makes.
-RETURNED = ("qdelta.Patch", "qdelta.memory.Head")
+RETURNED = ("qdelta.Patch", "qdelta.memory.Head", "qdelta.memory.Trial")
 LAYERS = {
     "": {},
     ", rule='gdn', decay='key'": {"rule": "gdn", "decay": "key"},
