@@ -1,4 +1,4 @@
-# Short names for the usual CMake commands. See docs/building.md.
+# Short names for the usual CMake commands. See docs/how-to/building.md.
 BUILD ?= build
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CUDA ?= 0

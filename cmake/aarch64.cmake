@@ -1,4 +1,4 @@
-# Cross-compiles for AArch64 and runs the tests under qemu. See docs/building.md.
+# Cross-compiles for AArch64 and runs the tests under qemu. See docs/how-to/building.md.
 set(CMAKE_SYSTEM_NAME Linux)
 set(CMAKE_SYSTEM_PROCESSOR aarch64)
 set(CMAKE_C_COMPILER aarch64-linux-gnu-gcc)

@@ -17,7 +17,7 @@ def test_an_example_runs_and_meets_its_own_checks(path, capsys):
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["python.md", "training.md", "serving.md"])
+@pytest.mark.parametrize("page", ["reference/python.md", "how-to/training.md", "how-to/serving.md"])
 def test_the_code_in_the_docs_runs(page, monkeypatch):
     # test_check.py has the whole check of our own kernel.
     monkeypatch.setattr(qdelta, "assert_correct", functools.partial(qdelta.assert_correct, cases=4))

@@ -1,11 +1,11 @@
-"""docs/tutorial.ipynb, in a Jupyter kernel."""
+"""docs/tutorial/tutorial.ipynb, in a Jupyter kernel."""
 
 import json
 from pathlib import Path
 
 import pytest
 
-NOTEBOOK = Path(__file__).parents[2] / "docs" / "tutorial.ipynb"
+NOTEBOOK = Path(__file__).parents[2] / "docs" / "tutorial" / "tutorial.ipynb"
 
 # `interact` shows an exception without raising it, so each plot is also called directly. Its data
 # are compared and not its pixels, because a title alone may change with a gate.

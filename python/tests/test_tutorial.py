@@ -1,4 +1,4 @@
-"""docs/tutorial.md: its code runs, and the answers that it states are those that the code gives."""
+"""The tutorial's code runs, and the answers that it states are those that the code gives."""
 
 import doctest
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "tutorial.md").read_text("utf-8")
+PAGE = (ROOT / "docs" / "tutorial" / "tutorial.md").read_text("utf-8")
 STEPS = re.findall(r"^## (\d+)\. (.*?)(?=^## )", PAGE, re.S | re.M)
 NUMBER = r"-?\d+\.?\d*"
 

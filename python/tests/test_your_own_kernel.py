@@ -1,11 +1,11 @@
-"""docs/your-own-kernel.md, followed as a reader would: each edit gets its stated verdict."""
+"""your-own-kernel.md, followed as a reader would: each edit gets its stated verdict."""
 
 import re
 from pathlib import Path
 
 import pytest
 
-PAGE = (Path(__file__).parents[2] / "docs" / "your-own-kernel.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "tutorial" / "your-own-kernel.md").read_text("utf-8")
 # Each is a listing or a diff, with the quotation that follows it.
 HARNESS, *EDITS, FINISHED = re.findall(
     r"^```(python|diff)\n(.*?)^```\n\n((?:>[^\n]*\n)*)", PAGE, re.S | re.M

@@ -1,4 +1,4 @@
-# libFuzzer targets. As tests they run for a few seconds; docs/building.md has the long form.
+# libFuzzer targets. As tests they run for a few seconds; docs/how-to/building.md has the long form.
 if(NOT QDELTA_FUZZ)
   return()
 endif()

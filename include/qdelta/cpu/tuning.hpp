@@ -1,4 +1,4 @@
-// The CPU's tuning choices. docs/cpu.md gives the reason for each.
+// The CPU's tuning choices. docs/design/cpu.md gives the reason for each.
 #pragma once
 
 #include "qdelta/core/config.hpp"

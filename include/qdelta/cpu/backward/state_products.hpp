@@ -1,4 +1,4 @@
-// The products of a chunk's backward pass that involve a state. docs/gradients.md derives them.
+// The products of a chunk's backward pass that involve a state. See docs/design/gradients.md.
 #pragma once
 
 #include "qdelta/cpu/panel.hpp"

@@ -253,7 +253,7 @@ class UnfusedEpilogue {
   }
 
   /// From the subchunk's last token to its first. `d_w_[j]` is kept as seen from token t, which is
-  /// b_jt of docs/gradients.md without D_tj.
+  /// b_jt of docs/design/gradients.md without D_tj.
   QDELTA_DEVICE void finish_subchunk() {
     Real alphas[kSubchunk], writes[kSubchunk];
 #pragma unroll
