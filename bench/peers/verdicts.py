@@ -102,6 +102,7 @@ def _preset(preset: Any, module: str, name: str, **options: Any) -> qdelta.Repor
 
 
 _CUDNN = "cudnn.linear_attention"
+_VLLM = "vllm.third_party.flash_linear_attention.ops"
 _KDA: dict[str, Any] = {"decays": ["key"]}
 
 # The package whose version counts, and the check.
@@ -129,6 +130,16 @@ KERNELS: dict[str, tuple[str, Check]] = {
         "flashinfer-python",
         partial(_preset, "flashinfer", "flashinfer.gdn_prefill", "chunk_gated_delta_rule"),
     ),
+    "vllm": ("vllm", partial(_preset, "vllm", f"{_VLLM}.chunk", "chunk_gated_delta_rule")),
+    "vllm-decode": (
+        "vllm",
+        partial(
+            _preset,
+            "vllm",
+            f"{_VLLM}.fused_sigmoid_gating",
+            "fused_sigmoid_gating_delta_rule_update",
+        ),
+    ),
     "cudnn": ("nvidia-cudnn-frontend", partial(_on_gpu, _CUDNN, "gated_delta_net")),
     "cudnn-kda": (
         "nvidia-cudnn-frontend",
@@ -147,7 +158,7 @@ def by_kind(check: Check, kinds: Sequence[str]) -> Iterator[tuple[str, qdelta.Re
     """A check for each kind that the kernel takes, so that every failure gets a report."""
     for kind in kinds:
         others = [other for other in KINDS if other != kind]
-        cases = 14 if kind == "ordinary" else 5  # there are 14 ordinary lengths
+        cases = 14 if kind == "ordinary" else 6  # there are 14 ordinary lengths
         # Kernels that differ only in whether they can normalise then get the same cases.
         l2norm = {} if kind == "tiny-and-padded" else {"l2norm": False}
         try:
@@ -158,7 +169,9 @@ def by_kind(check: Check, kinds: Sequence[str]) -> Iterator[tuple[str, qdelta.Re
 
 
 def cell(kind: qdelta.KindReport) -> str:
-    error = f"{kind.error:.0e}"
+    error = f"{kind.error:.0e}".replace("e-0", "e-").replace("e+0", "e")
+    if kind.tensor and kind.tensor.startswith("grad_") and kind.verdict == "cannot tell":
+        error += f" in `{kind.tensor}`"
     return {"agrees": error, "cannot tell": f"? {error}"}.get(kind.verdict, f"**{kind.diagnosis}**")
 
 

@@ -189,8 +189,9 @@ nb::dict fields_of(const KernelReport& report) {
   fields["original_errors"] = errors_of(report.original);
   nb::dict kinds;
   for (const KindReport& kind : report.kinds) {
-    kinds[name_of(kind.kind)] = nb::make_tuple(
-        name_of(kind.verdict()), text_or_none(kind.example.diagnosis), kind.cases, kind.error);
+    kinds[name_of(kind.kind)] =
+        nb::make_tuple(name_of(kind.verdict()), text_or_none(kind.example.diagnosis), kind.cases,
+                       kind.error, text_or_none(kind.tensor));
   }
   fields["kinds"] = kinds;
   return fields;

@@ -44,6 +44,7 @@ class KindReport(NamedTuple):
     diagnosis: str | None
     cases: int
     error: float  #: the largest relative error of any tensor
+    tensor: str | None  #: the one with that error
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -138,6 +138,17 @@ def test_a_softplus_that_overflows_is_caught_on_extreme_raw_gates():
     assert naive.kinds["ordinary"].verdict == "agrees"
 
 
+def test_each_kind_comes_with_an_initial_state_and_without():
+    def kernel(q, k, v, g, beta, initial_state=None):
+        out, state = gdn(q, k, v, g, beta, initial_state)
+        return out, state + (initial_state is None and np.array_equal(k[:, 0], k[:, -1]))
+
+    report = qdelta.check(kernel, key_dims=[4], value_dims=[4], lengths=[20])
+    for name in ("identical-keys", "reflecting-keys", "long-keys"):
+        assert report.kinds[name].verdict == "disagrees"
+        assert report.kinds[name].tensor == "final_state"
+
+
 def heads_first(q, k, v, g, beta, initial_state=None):
     out, state = gdn(*(x.swapaxes(1, 2) for x in (q, k, v, g, beta)), initial_state)
     return out.swapaxes(1, 2), state

@@ -81,6 +81,21 @@ def test_a_clamp_does_not_hide_a_sum_in_f32():
     assert judged(kernel, case).diagnosis == "gate-sum-in-f32"
 
 
+def test_a_sum_in_f32_is_named_in_whatever_order_it_is_taken():
+    def kernel(g, **case):
+        sums = g * np.float32(np.log2(np.e))
+        for step in (1, 2, 4, 8, 16, 32):  # a parallel scan, in base 2
+            sums[:, step:] = sums[:, step:] + sums[:, :-step]
+        steps = np.diff(sums.astype(float), axis=1, prepend=0) * np.log(2)
+        return qdelta.forward(**case, g=steps.astype(np.float32))
+
+    case = {n: a if n == "initial_state" else a[:, :64] for n, a in draw_case().items()}
+    case["g"][:, 9::16] = -1e6
+    assert judged(kernel, case).diagnosis == "gate-sum-in-f32"
+    other = judged(lambda v, **case: qdelta.forward(v=v + np.float32(0.02), **case), case)
+    assert other.diagnosis == "unknown"
+
+
 def test_an_unknown_mistake_is_traced_to_the_writes_and_to_its_input():
     def kernel(q, k, v, g, beta, lam):
         return qdelta.forward(q, k, v, g=g, beta=beta, lam=lam**2)

@@ -1,7 +1,6 @@
 // Checks a kernel by running it.
 #pragma once
 
-#include <cmath>
 #include <exception>
 #include <map>
 #include <optional>
@@ -51,8 +50,14 @@ inline Results draw_incoming(const Case& c, Random& random) {
                         type == DType::f64 ? type : DType::f32)};
 }
 
-/// A kernel may say that it does not take these layouts. Only a wrong result is a fault.
-inline Report allowing_refusal(Report report, InputKind kind) {
+/// What a report means on a kind of shape.
+inline Report for_kind(Report report, InputKind kind) {
+  if (kind == InputKind::trailing_tokens && report.diagnosis == kNonFinite.name) {
+    report.remedy =
+        "tokens after the last bound may hold NaN: do not load them, or mask them by "
+        "selection and not by multiplying";
+  }
+  // A kernel may say that it does not take these layouts. Only a wrong result is a fault.
   const bool optional = kind == InputKind::strided || kind == InputKind::trailing_tokens;
   if (!optional || report.diagnosis != kException.name) return report;
   return {.ok = false,
@@ -64,7 +69,11 @@ inline void add_case(KindReport& kind, const Report& report) {
   ++kind.cases;
   if (report.ok) ++kind.agreed;
   if (!report.ok) kind.example = report;
-  for (const Comparison& tensor : report.tensors) kind.error = std::fmax(kind.error, tensor.error);
+  for (const Comparison& c : report.tensors) {
+    if (!(c.error > kind.error)) continue;
+    kind.error = c.error;
+    kind.tensor = c.tensor;
+  }
 }
 
 /// Replaces a report's failure by smaller ones with the same diagnosis. What the smallest case
@@ -157,8 +166,7 @@ inline KernelReport check(const Kernel& kernel, const KernelOptions& options = {
     if (options.backward) r.incoming = checker::draw_incoming(r.inputs, plan.random());
     KindReport& kind = kinds.try_emplace(plan.kind(), KindReport{plan.kind()}).first->second;
     if (kind.verdict() == Verdict::disagrees) continue;
-    const Report verdict =
-        checker::allowing_refusal(checker::try_kernel(kernel, options, r), plan.kind());
+    const Report verdict = checker::for_kind(checker::try_kernel(kernel, options, r), plan.kind());
     ++report.cases;
     checker::add_case(kind, verdict);
     if (verdict.ok) checker::add_absent(absent, r, bool(options.backward));

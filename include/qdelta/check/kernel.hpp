@@ -69,8 +69,9 @@ struct KindReport {
   InputKind kind = InputKind::ordinary;
   Index cases = 0;
   Index agreed = 0;
-  double error = 0;  ///< the largest relative error of any tensor
-  Report example{};  ///< on the case that disagreed, or else on one that could not tell
+  double error = 0;      ///< the largest relative error of any tensor
+  Report example{};      ///< on the case that disagreed, or else on one that could not tell
+  std::string tensor{};  ///< the one with that largest error
 
   /// A kind agrees if most of its cases do, and none disagrees.
   [[nodiscard]] Verdict verdict() const {
@@ -94,7 +95,8 @@ inline std::string to_string(const KindReport& report) {
   std::string line =
       detail::padded(verdict == Verdict::disagrees ? "DISAGREES" : name_of(verdict), 13) +
       detail::padded(std::to_string(report.agreed) + " of " + std::to_string(report.cases), 10) +
-      detail::padded(detail::printed("%.1e", report.error), 9) + details[static_cast<int>(verdict)];
+      detail::padded(detail::printed("%.1e", report.error), 9) + detail::padded(report.tensor, 13) +
+      details[static_cast<int>(verdict)];
   line.erase(line.find_last_not_of(' ') + 1);
   return detail::labelled(name_of(report.kind), line);
 }
@@ -113,7 +115,7 @@ inline std::string to_string(const KernelReport& report) {
             detail::labelled("shrunk to", "q " + to_string(small.q.shape()) + ", v " +
                                               to_string(small.v.shape()));
   }
-  text += "\n" + detail::labelled("kind of input", "verdict      agreed    error");
+  text += "\n" + detail::labelled("kind of input", "verdict      agreed    error    in");
   for (const KindReport& kind : report.kinds) text += to_string(kind);
   return text;
 }

@@ -90,12 +90,15 @@ class Candidates {
 
   std::vector<Candidate> of_drift() {
     add_rounded_states();
-    if (problem_.log_decay) {
-      for (const double lowest : {-std::numeric_limits<double>::infinity(), -1e4}) {
-        for (const Index size : {64, 32, 16, 128}) {
-          add_gate_sum(kGateSumInF32, DType::f32, size, lowest).drifts_at = bits_of(DType::f32);
-        }
-      }
+    add_gate_sums_in_f32();
+    return std::exchange(list_, {});
+  }
+
+  /// None unless a gate is so large that it costs a sum in f32 ten bits.
+  std::vector<Candidate> of_huge_gates() {
+    const Tensor gates(case_.log_decay, DType::f64);
+    if (gates && std::ranges::any_of(gates.elements<double>(), [](double g) { return g < -1e3; })) {
+      add_gate_sums_in_f32();
     }
     return std::exchange(list_, {});
   }
@@ -297,7 +300,10 @@ class Candidates {
       candidate.chunk = size;
       candidate.at_the_end = true;
     }
-    if (problem_.log_decay) add_gate_sum(kGateSumInBf16, DType::bf16, size, -1e4).rounds = true;
+    if (!problem_.log_decay) return;
+    Candidate& sum = add_gate_sum(kGateSumInBf16, DType::bf16, size, -1e4);
+    sum.chunk = size;
+    sum.rounds = true;
   }
 
   void add_states() {
@@ -369,6 +375,16 @@ class Candidates {
     }
   }
 
+  /// Several chunk sizes fit about as well, so none is reported.
+  void add_gate_sums_in_f32() {
+    if (!problem_.log_decay) return;
+    for (const double lowest : {-std::numeric_limits<double>::infinity(), -1e4}) {
+      for (const Index size : {64, 32, 16, 128}) {
+        add_gate_sum(kGateSumInF32, DType::f32, size, lowest).drifts_at = bits_of(DType::f32);
+      }
+    }
+  }
+
   /// The running sum of g, clamped at `lowest`, in `type`. It is summed in f32 or better.
   Candidate& add_gate_sum(const Mistake& mistake, DType type, Index size, double lowest) {
     const auto edit = [=, gate = problem_.log_decay](Head& h, const Sequence& s, Index head) {
@@ -383,9 +399,7 @@ class Candidates {
         }
       }
     };
-    Candidate& candidate = add_gathering(mistake, edit);
-    candidate.chunk = size;
-    return candidate;
+    return add_gathering(mistake, edit);
   }
 
   const Case& case_;

@@ -55,6 +55,7 @@ class CandidateSearch {
     std::optional<Candidate> found = best_single();
     if (!criteria_.rounding) return found;
     if (!found && diffs_.finite()) found = best_drift();
+    if (!found && diffs_.finite()) found = best_gate_sum();
     return found ? found : best_pair();
   }
 
@@ -241,6 +242,33 @@ class CandidateSearch {
       }
     }
     return best;
+  }
+
+  /// A scan rounds in another order than a loop. So such a candidate has to err in the same rows
+  /// as the kernel, and by about as much.
+  std::optional<Candidate> best_gate_sum() {
+    constexpr double kLatitude = 3;
+    std::vector<Candidate> sums = candidates_.of_huge_gates();
+    if (sums.empty()) return {};
+    const Expectation exact = observed_.expect(base_);
+    for (Candidate& c : sums) {
+      const Results theirs = observed_.expect(c.applied_to(base_)).results;
+      Expectation wider = exact;
+      const auto widens = [](std::vector<ErrorBound>& bounds, const Tensor& moved,
+                             const Tensor& right, const Difference& before) {
+        const Difference apart = measure(moved, DType::f64, right, bounds, before.tokens);
+        for (std::size_t i = 0; i < bounds.size(); ++i) {
+          bounds[i].noise = std::fmax(bounds[i].noise, static_cast<double>(apart.rows[i].error));
+        }
+        return before.ok || apart.error < kLatitude * before.error;
+      };
+      if (widens(wider.out, theirs.out, expected_.out, diffs_.out) &&
+          widens(wider.state, theirs.final_state, expected_.final_state, diffs_.state) &&
+          observed_.against(wider, {}).ok()) {
+        return std::move(c);
+      }
+    }
+    return {};
   }
 
   /// A state that was kept in 16 bits still has no more than that at the end.

@@ -161,6 +161,8 @@ class Plan {
   }
 
   void choose_hard_kind() {
+    // Each kind comes with an initial state and without, as a state can drown out an error.
+    recipe_.initial_state = support_.initial_state && hard_count_ / hard_kinds_.size() % 2 == 0;
     recipe_.kind = hard_kinds_[hard_count_++ % hard_kinds_.size()];
     while (needs_decay(kind()) && recipe_.decay == Decay::none) {
       std::tie(recipe_.rule, recipe_.decay) = pick(forms_);
