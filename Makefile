@@ -9,7 +9,7 @@ export JOBS PYTHON
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: demo test test-cpp test-python test-wheel bench bench-peers bench-python bench-checker install clean
+.PHONY: demo test test-cpp test-python test-wheel bench bench-peers bench-python bench-checker docs install clean
 
 # $(call configure,tests and examples,benchmarks). What is left out is not looked for or fetched.
 configure = cmake -S . -B "$(BUILD)" -DQDELTA_CUDA=$(CUDA) -DQDELTA_TESTS=$(1) \
@@ -49,6 +49,9 @@ bench-python:
 
 bench-checker:
 	python/test.sh "$(BUILD)" checker $(ARGS)
+
+docs:
+	docs/site/build.sh "$(BUILD)"
 
 install:
 	$(call configure,OFF,OFF) -DCMAKE_INSTALL_PREFIX="$(PREFIX)"

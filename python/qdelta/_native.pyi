@@ -21,10 +21,15 @@ per_token: tuple[str, ...]
 raw_gates: tuple[str, ...]
 written: tuple[str, ...]
 
-class Error(ValueError): ...
-class SlowKernelWarning(UserWarning): ...
+class Error(ValueError):
+    """A bad argument, which the message names."""
 
-def instruction_set() -> str: ...
+class SlowKernelWarning(UserWarning):
+    """A large call runs on a slow kernel. The message says what keeps it off a faster one."""
+
+def instruction_set() -> str:
+    """The name of the instruction set whose CPU kernels are in use."""
+
 def need_gradient(
     call: Call, more: dict[str, Any], plain_types: tuple[type, ...], recording: bool, /
 ) -> bool | None: ...
