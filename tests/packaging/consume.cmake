@@ -55,9 +55,11 @@ function(use_fetch_content)
 endfunction()
 
 # With no OpenMP, and with every header in both units, so that a function that lacks `inline` shows.
+# They come after the macros of windows.h.
 function(use_plain_compiler)
   file(GLOB headers ${SOURCE}/include/qdelta/*.hpp)
   list(FILTER headers EXCLUDE REGEX "cuda[^/]*$")
+  list(PREPEND headers ${CMAKE_CURRENT_LIST_DIR}/windows_macros.hpp)
   list(TRANSFORM headers PREPEND --include=)
   run(${CXX} -std=c++20 ${warnings} -I${SOURCE}/include -I${EIGEN} -I${XSIMD} ${headers}
     consumer/main.cpp consumer/example.cpp -o plain)

@@ -118,9 +118,9 @@ inline void move_near(Tensor& tensor, const Tensor& source, double noise, HeadMa
     const Index head = at % heads;
     const Index twin =
         head_map == HeadMap::tiled ? head % source_heads : head * source_heads / heads;
-    const double* near =
+    const double* twin_row =
         source.elements<double>().data() + (at / heads * source_heads + twin) * source.shape()[3];
-    for (double& value : row) value = *near++ + noise * value;
+    for (double& value : row) value = *twin_row++ + noise * value;
   });
 }
 

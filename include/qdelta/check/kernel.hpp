@@ -110,10 +110,10 @@ inline std::string to_string(const KernelReport& report) {
     text.insert(text.find('\n'), " on " + some + std::to_string(report.cases) + " cases");
   }
   if (report.failure) {
-    const Case& small = report.failure->inputs;
+    const Case& shrunk = report.failure->inputs;
     text += detail::labelled("found in", report.origin) +
-            detail::labelled("shrunk to", "q " + to_string(small.q.shape()) + ", v " +
-                                              to_string(small.v.shape()));
+            detail::labelled("shrunk to", "q " + to_string(shrunk.q.shape()) + ", v " +
+                                              to_string(shrunk.v.shape()));
   }
   text += "\n" + detail::labelled("kind of input", "verdict      agreed    error    in");
   for (const KindReport& kind : report.kinds) text += to_string(kind);

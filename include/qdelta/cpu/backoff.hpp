@@ -20,7 +20,7 @@ class Backoff {
     // The first team after a pause has to be woken. To pause again for that would never end.
     if (!awake_) {
       awake_ = true;
-      waking_ = std::max(lost, Clock::duration{});
+      waking_ = (std::max)(lost, Clock::duration{});
       balance_ = {};
       return;
     }

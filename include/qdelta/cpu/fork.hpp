@@ -5,6 +5,16 @@
 // ever. Any library in the parent may have made that pool, before this one was even loaded.
 #pragma once
 
+#ifdef _WIN32
+
+namespace qdelta::detail::cpu {
+
+inline bool thread_was_forked() { return false; }  // Windows has no fork
+
+}  // namespace qdelta::detail::cpu
+
+#else
+
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -40,3 +50,5 @@ inline bool thread_was_forked() {
 }
 
 }  // namespace qdelta::detail::cpu
+
+#endif

@@ -55,13 +55,13 @@ class TaskQueues {
   [[nodiscard]] int threads() const { return job_.needs.threads; }
 
   /// Runs tasks until none is left, and returns true, or until the deadline.
-  bool serve(int thread, Clock::time_point deadline = Clock::time_point::max()) const {
+  bool serve(int thread, Clock::time_point deadline = (Clock::time_point::max)()) const {
     const KernelFloatMode mode;
     std::byte* scratch = workspace_ + job_.needs.scratch_offset(thread);
     for (int step = 0; step < threads(); ++step) {
       Queue& from = queue((thread + step) % threads());
       while (from.next.load(std::memory_order_relaxed) < from.end) {
-        if (deadline != Clock::time_point::max() && Clock::now() >= deadline) return false;
+        if (deadline != (Clock::time_point::max)() && Clock::now() >= deadline) return false;
         const Index task = from.next.fetch_add(1, std::memory_order_relaxed);
         if (task < from.end) job_.run(task, scratch, task + 1 == from.end);
       }

@@ -51,7 +51,7 @@ const char* chunk_obstacle(const Problem& p, Stages stages) {
   const Shape& s = p.shape;
   return first_unmet({
       {s.key_dim <= kMaxKeys, "K is above 256"},
-      {s.batch * s.tokens < std::numeric_limits<int>::max(), "the call has 2^31 tokens or more"},
+      {s.batch * s.tokens < (std::numeric_limits<int>::max)(), "the call has 2^31 tokens or more"},
       {s.key_dim > kMaxKeys || stages() > 0, "a chunk does not fit this GPU's shared memory"},
       {!p.snapshots || p.snapshot_every >= kShortestChunked,
        "snapshots are fewer than 16 tokens apart"},
@@ -83,7 +83,7 @@ inline const char* step_obstacle(const Problem& p) {
       without_f64(p),
       {s.key_dim <= kMaxKeys, "K is above 256"},
       {s.key_dim % 4 == 0 && s.value_dim % 4 == 0, "K or V is not a multiple of 4"},
-      {step_warps(p) < std::numeric_limits<int>::max(),
+      {step_warps(p) < (std::numeric_limits<int>::max)(),
        "the call has 2^31 groups of columns or more"},
       {has_aligned_vectors(p.initial) && has_aligned_vectors(p.final) &&
            has_aligned_vectors(p.snapshots),
@@ -125,7 +125,7 @@ inline const char* decode_obstacle(const Problem& p) {
            compact) &&
            all({p.initial, p.final},
                [&](const View& v) { return v.size() == 0 || compact(v.slice(0, 0, 1)); }) &&
-           s.tokens < std::numeric_limits<int>::max(),
+           s.tokens < (std::numeric_limits<int>::max)(),
        "a tensor spans 2 GiB or more"},
   });
 }

@@ -86,7 +86,7 @@ class Subspace {
     const Matrix directions = detail::principal_directions(gram);
     const Vector energy = Matrix(gram * directions).colwise().norm();
     const Index spanned = (energy.array() > 1e-13 * energy(0)).count();
-    Matrix basis = directions.leftCols(std::min(rank, spanned));
+    Matrix basis = directions.leftCols((std::min)(rank, spanned));
     if (tall) basis = columns * basis;
     basis.colwise().normalize();
     return basis;

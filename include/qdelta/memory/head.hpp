@@ -221,13 +221,13 @@ class Head {
 
   void touch(const Span& tokens) {
     detail::require_span("tokens", tokens, length());
-    if (tokens.size() > 0) first_change_ = std::min(first_change_, tokens.begin);
+    if (tokens.size() > 0) first_change_ = (std::min)(first_change_, tokens.begin);
   }
 
   void admit_state(const char* name, Index tokens, const Matrix& state) {
     require_boundary(tokens);
     detail::require_size(name, state, {initial_.rows(), initial_.cols()});
-    first_change_ = std::min(first_change_, tokens);
+    first_change_ = (std::min)(first_change_, tokens);
   }
 
   /// Runs the first `tokens` tokens, with `visit(t, S, z)` after each, and returns the state.
@@ -258,7 +258,7 @@ class Head {
   std::vector<Reader> readers_;
   detail::StateEdits edits_;
   bool x_holds_key_ = false;
-  Index first_change_ = std::numeric_limits<Index>::max();
+  Index first_change_ = (std::numeric_limits<Index>::max)();
 };
 
 /// Exchanges the states of two runs after their first `tokens` tokens.

@@ -13,7 +13,14 @@
 #pragma GCC diagnostic ignored "-Wuninitialized"
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #endif
+// xsimd has functions with the names of windows.h's macros.
+#pragma push_macro("min")
+#pragma push_macro("max")
+#undef min
+#undef max
 #include <xsimd/xsimd.hpp>
+#pragma pop_macro("max")
+#pragma pop_macro("min")
 #pragma GCC diagnostic pop
 
 // Tiles stay in registers only if the loops over them are unrolled, which -O2 does not promise.

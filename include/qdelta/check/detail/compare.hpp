@@ -117,7 +117,7 @@ inline Wide noise_near(const Difference& diff, Index at) {
   const Wide own = diff.row(at).terms;
   Wide maximum = 0;
   for_each_neighbour(diff, at, 8, own > 0 ? 2 : 8, [&](const Row& row) {
-    maximum = std::max(maximum, row.terms > own ? row.noise * (own / row.terms) : row.noise);
+    maximum = (std::max)(maximum, row.terms > own ? row.noise * (own / row.terms) : row.noise);
   });
   return maximum;
 }
@@ -127,7 +127,7 @@ inline Wide size_near(const Difference& diff, Index at) {
   std::vector<Wide> sizes;
   for_each_neighbour(diff, at, 4, 4, [&](const Row& row) { sizes.push_back(row.size); });
   std::ranges::sort(sizes);
-  return std::max(diff.row(at).size, sizes[sizes.size() / 2]);
+  return (std::max)(diff.row(at).size, sizes[sizes.size() / 2]);
 }
 
 /// The relative error up to which a tensor may agree, however wide its tolerance is.
@@ -142,9 +142,9 @@ inline bool is_resolved(const Difference& diff, double resolution) {
   if (diff.size > 0 && !(diff.error <= resolution * diff.size)) return false;
   for (Index at = 0; at < std::ssize(diff.rows); ++at) {
     const Row& row = diff.row(at);
-    if (row.error <= std::max(row.negligible, kRowResolution * row.size)) continue;
-    const Wide near = size_near(diff, at);
-    const Wide size = near > 0 ? near : row.terms;
+    if (row.error <= (std::max)(row.negligible, kRowResolution * row.size)) continue;
+    const Wide nearby = size_near(diff, at);
+    const Wide size = nearby > 0 ? nearby : row.terms;
     if (size > 0 && row.error > kRowResolution * size) return false;
   }
   return true;
@@ -168,8 +168,8 @@ inline void judge(Difference& diff, double resolution, std::optional<double> tol
   const Wide typical = diff.size / std::sqrt(std::fmax(judged, 1));
   const bool outliers = mark_rows(diff, [&](Index at) {
     const Wide own = margin_of_row * diff.row(at).noise;  // spares the search, for most rows
-    return std::max(diff.row(at).error <= own ? own : margin_of_row * noise_near(diff, at),
-                    tolerance.value_or(0) * std::max(diff.row(at).size, typical));
+    return (std::max)(diff.row(at).error <= own ? own : margin_of_row * noise_near(diff, at),
+                      tolerance.value_or(0) * (std::max)(diff.row(at).size, typical));
   });
   diff.ok = std::isfinite(diff.error) && diff.relative(diff.error) <= diff.tolerance &&
             (tolerance || !outliers);

@@ -190,8 +190,9 @@ class HeadNoise {
           (t % kLargestChunk == 0 ? kept : std::fmax(kept, entered * head.alpha.row(t).maxCoeff()));
       // A chunk erases by subtracting, so what it has erased still counts. And a kernel may cut off
       // what has decayed to far below its rounding.
-      terms = std::hypot(std::max(kept, entered / 2), head.beta(t) * head.k.row(t).norm() * read) +
-              std::ldexp(peak, -a.sum_bits) + underflow * root_k * read;
+      terms =
+          std::hypot((std::max)(kept, entered / 2), head.beta(t) * head.k.row(t).norm() * read) +
+          std::ldexp(peak, -a.sum_bits) + underflow * root_k * read;
       reference::step(head, t, s);
       outputs.row(t) = head.scale * (head.q.row(t) * s);
       const double typical =
@@ -231,7 +232,7 @@ inline void expect_slice(const Hypothesis& h, const HeadSlice& slice, const Arit
     const double factor = size / std::fmax(exact_size, row.terms);
     if (factor > 1 && std::isfinite(factor)) row.noise *= factor, row.terms *= factor;
     if (!(size < largest_of(a.type)))
-      row.status = std::max(row.status, RowStatus::may_be_non_finite);
+      row.status = (std::max)(row.status, RowStatus::may_be_non_finite);
     return row;
   };
   const Index first = slice.sequence.row * s.tokens + slice.sequence.begin;

@@ -33,8 +33,8 @@ inline bool only_in_tails(const std::vector<Location>& bad, const Problem& probl
 }
 
 inline std::string token_pattern(const std::vector<Location>& bad, const Problem& problem) {
-  const Index first = std::ranges::min(bad, {}, &Location::token).token;
-  const Index last = std::ranges::max(bad, {}, &Location::token).token;
+  const Index first = (std::ranges::min)(bad, {}, &Location::token).token;
+  const Index last = (std::ranges::max)(bad, {}, &Location::token).token;
   const auto near_end = [&](const Location& at) {
     return 4 * (at.token + 1) > 3 * problem.sequence(at.sequence).length();
   };

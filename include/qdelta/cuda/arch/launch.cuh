@@ -45,7 +45,7 @@ template <class... Parameters, class... Arguments>
 void launch(const Queue& queue, void (*kernel)(Parameters...), const Grid& grid,
             const Arguments&... arguments) {
   if (grid.blocks == 0 || grid.layers == 0) return;
-  if (grid.blocks > std::numeric_limits<int>::max()) {
+  if (grid.blocks > (std::numeric_limits<int>::max)()) {
     throw CudaError("launch " + std::to_string(grid.blocks) + " blocks", "split the call");
   }
   if (grid.shared_bytes > 48 * 1024) {

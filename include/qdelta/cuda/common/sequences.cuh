@@ -36,7 +36,7 @@ QDELTA_DEVICE void write_zero_outputs(const Problem& p, const Sequence& padding,
 
 /// Which sequences the chunked kernels take. A token loop runs after them, and does all the others.
 struct Routing {
-  Index shortest_chunked = std::numeric_limits<Index>::max();
+  Index shortest_chunked = (std::numeric_limits<Index>::max)();
   /// [N, Hv, column groups]: set where the token loop has to do those columns again. That is mainly
   /// where the chunked kernels met a number that is not finite, which a matrix product spreads to
   /// earlier tokens.

@@ -56,10 +56,10 @@ struct Alpha {
   float keep, change;
 
   QDELTA_DEVICE explicit Alpha(float g) {
-    const bool near = fabsf(g) < 0.125F;  // where five terms of the series are enough
-    keep = near ? 1 : __expf(g);
+    const bool slight = fabsf(g) < 0.125F;  // where five terms of the series are enough
+    keep = slight ? 1 : __expf(g);
     change =
-        near ? g + g * g * (1.0F / 2 + g * (1.0F / 6 + g * (1.0F / 24 + g * (1.0F / 120)))) : 0;
+        slight ? g + g * g * (1.0F / 2 + g * (1.0F / 6 + g * (1.0F / 24 + g * (1.0F / 120)))) : 0;
   }
 };
 
