@@ -12,7 +12,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#if defined(__GNUC__) && !defined(_WIN32)
 #define QDELTA_API __attribute__((visibility("default")))
+#else
+#define QDELTA_API
+#endif
+
 #define QDELTA_MAX_RANK 5
 #define QDELTA_WORKSPACE_ALIGNMENT 256
 

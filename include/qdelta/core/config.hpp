@@ -1,21 +1,13 @@
-// The version, and the few macros that differ between compilers.
+// The version, and the integer type of sizes.
 #pragma once
 
 #include <cstdint>
 
+#include "qdelta/core/compiler.hpp"
+
 #define QDELTA_VERSION_MAJOR 0
 #define QDELTA_VERSION_MINOR 1
 #define QDELTA_VERSION_PATCH 0
-
-#ifdef __CUDACC__
-#define QDELTA_HOST_DEVICE __host__ __device__
-#else
-#define QDELTA_HOST_DEVICE
-#endif
-
-// For small functions that kernels call. An out-of-line copy built for one instruction set could
-// be picked by the linker for all of them.
-#define QDELTA_INLINE QDELTA_HOST_DEVICE inline __attribute__((always_inline))
 
 namespace qdelta {
 

@@ -67,7 +67,7 @@ inline Index element_count(const Dims& shape) {
   for (const Index size : shape) {
     if (size < 0) throw Error("shape", "no negative size", to_string(shape));
     empty = empty || size == 0;
-    if (__builtin_mul_overflow(bytes, max_of(size, 1), &bytes)) {
+    if (multiply_overflows(bytes, max_of(size, 1))) {
       throw Error("shape", "fewer than 2^60 elements", to_string(shape));
     }
   }

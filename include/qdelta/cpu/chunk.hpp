@@ -115,7 +115,7 @@ class Chunk : public Packing<S> {
       const Vec token = S::count_from(j);
       Vec exponent = S::zero();
       for (Index i = j; i < count; ++i) {  // log D_ij = g_{j+1} + … + g_i
-        exponent += xsimd::select(token < Vec(Real(i)), Vec(log_decay_[i]), S::zero());
+        exponent += lanewise::select(token < Vec(Real(i)), Vec(log_decay_[i]), S::zero());
         S::store(ratios[i] + j, S::exp(exponent));
       }
       S::store(until_end + j, S::load(ratios[count - 1] + j));
@@ -170,7 +170,7 @@ class Chunk : public Packing<S> {
 
   /// Multiplies some keys with token i's pair, and takes them on to the next token. Those that have
   /// not come yet are whatever the memory holds, and give entries that nothing uses.
-  QDELTA_INLINE void multiply_and_decay_keys(Index i, Index first) {
+  QDELTA_CPU_INLINE void multiply_and_decay_keys(Index i, Index first) {
     const Rows<Real> pair = pairs.from(2 * i);
     const Rows<Real> decayed = decayed_keys.from(first);
     const Real* decay = alpha[i + 1];

@@ -1,6 +1,7 @@
 // The decay of a whole state, over a token or a chunk.
 #pragma once
 
+#include <cmath>
 #include <type_traits>
 
 #include "qdelta/cpu/task.hpp"
@@ -29,7 +30,7 @@ class StateDecay {
         width_(key_width) {}
 
   void set_for_all_keys(double log_decay) {
-    const double decay = __builtin_exp(log_decay);
+    const double decay = std::exp(log_decay);
     Pack<S>::fill({whole, 0}, 1, width_, Real(decay));
     is_split = kSplits && log_decay > kSlowLogDecay && log_decay < 0;
     if (!is_split) return;
@@ -49,9 +50,9 @@ class StateDecay {
         const auto slow = (g > Vec(Real(kSlowLogDecay))) & (g < S::zero());
         // eᵍ − 1 = g + g²/2 + g³/6 + g⁴/24, to within 1e-8 of itself
         const Vec tail = S::fma(S::fma(g, Vec(1.0F / 24), Vec(1.0F / 6)), g, Vec(0.5F));
-        S::store(factor + d, xsimd::select(slow, one, decay));
-        S::store(excess + d, xsimd::select(slow, S::fma(g * g, tail, g), S::zero()));
-        is_split = is_split || xsimd::any(slow);
+        S::store(factor + d, lanewise::select(slow, one, decay));
+        S::store(excess + d, lanewise::select(slow, S::fma(g * g, tail, g), S::zero()));
+        is_split = is_split || lanewise::any(slow);
       }
     }
   }

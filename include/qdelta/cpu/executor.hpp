@@ -28,7 +28,7 @@ class BasicCpu {
     set_parallel_for(options.parallel_for, options.threads);
   }
 
-  /// "sse2", "avx2", "avx512" or "neon".
+  /// "sse2", "avx2", "avx512", "neon" or "portable".
   [[nodiscard]] const char* instruction_set() const { return kernels_.name(); }
 
   /// 1 in a build without OpenMP, unless the threads are the host's.

@@ -83,7 +83,8 @@ class MatrixStages {
   static constexpr Index kRowsPerPrefetch = 4;
 
   /// A block of 32 × 32 sums, each over `depth` pairs.
-  QDELTA_INLINE void multiply(Rows<float> left, Rows<float> right, Index depth, Rows<float> to) {
+  QDELTA_CPU_INLINE void multiply(Rows<float> left, Rows<float> right, Index depth,
+                                  Rows<float> to) {
     tiles_.template zero<0>();
     tiles_.template zero<1>();
     tiles_.template zero<2>();
@@ -107,8 +108,8 @@ class MatrixStages {
   /// Makes 16 rows of pairs from the 32 rows after `first`, which `get(row, column)` gives. Rows
   /// from `end` on are zero.
   template <class Get>
-  static QDELTA_INLINE void pair_rows(Index first, Index end, Index width, Rows<float> to,
-                                      const Get& get) {
+  static QDELTA_CPU_INLINE void pair_rows(Index first, Index end, Index width, Rows<float> to,
+                                          const Get& get) {
     if (first + kBlock <= end) {
       for (Index j = first; j < first + kHalf; ++j) {
         QDELTA_UNROLL_BY_4
@@ -174,7 +175,7 @@ class MatrixStages {
   }
 
   /// For a block of keys from `first`.
-  QDELTA_INLINE void decay_and_add(Panel state, Index first, Rows<float> update) const {
+  QDELTA_CPU_INLINE void decay_and_add(Panel state, Index first, Rows<float> update) const {
     const StateDecay<S>& decay = chunk_.state_decay;
     const float* factor = decay.is_split ? decay.factor : decay.whole;
     const float* excess = decay.is_split ? decay.excess : nullptr;

@@ -1,6 +1,8 @@
 // Reads a call's vectors and gates into scratch rows, as the recurrence wants them.
 #pragma once
 
+#include <cmath>
+
 #include "qdelta/cpu/task.hpp"
 #include "qdelta/simd/pack.hpp"
 
@@ -24,7 +26,7 @@ class Operands {
     read_plain(tensor, tokens, head, to);
     if (!problem_.l2norm) return;
     for (Index t = 0; t < tokens.count; ++t) {
-      const auto factor = Real(1 / __builtin_sqrt(squared_norm(to[t]) + kL2Epsilon));
+      const auto factor = Real(1 / std::sqrt(squared_norm(to[t]) + kL2Epsilon));
       S::scale(to[t], factor, to[t], key_width_);
       if (factors != nullptr) factors[t] = factor;
     }
@@ -51,7 +53,7 @@ class Operands {
     if (gate.form == GateForm::plain) return;
     Vec rate = S::zero();
     if (gate.form != GateForm::linear_decay) {
-      rate = Vec(gate.a_log ? Real(-__builtin_exp(gate.a_log.get(head))) : Real(-1));
+      rate = Vec(gate.a_log ? Real(-std::exp(gate.a_log.get(head))) : Real(-1));
       const View& bias = gate.dt_bias;
       Pack<S>::fill({spare, 0}, 1, key_width_, 0);
       Pack<S>::read(
@@ -62,7 +64,7 @@ class Operands {
       for (Index d = 0; d < key_width_; d += S::kLanes) {
         const Vec stored = S::load(to[t] + d);
         if (gate.form == GateForm::linear_decay) {
-          S::store(to[t] + d, xsimd::log(stored));
+          S::store(to[t] + d, lanewise::log(stored));
           continue;
         }
         const Vec a = stored + S::load(spare + d);
@@ -84,14 +86,15 @@ class Operands {
  private:
   [[nodiscard]] double squared_norm(const Real* row) const {
     double total = S::dot(row, row, key_width_);
-    if (total < __builtin_inf()) return total;
+    if (total < HUGE_VAL) return total;
     total = 0;  // the squares overflow a float, though the norm may not
     for (Index d = 0; d < key_width_; ++d) total += double{row[d]} * double{row[d]};
     return total;
   }
 
   static Vec softplus(Vec a) {
-    return xsimd::select(a < S::zero(), S::zero(), a) + xsimd::log1p(S::exp(-xsimd::abs(a)));
+    return lanewise::select(a < S::zero(), S::zero(), a) +
+           lanewise::log1p(S::exp(-lanewise::abs(a)));
   }
 
   const Problem& problem_;

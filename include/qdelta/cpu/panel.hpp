@@ -80,7 +80,8 @@ class PanelStages {
 
   /// tile += left · state. These long loops have the time to run the prefetcher.
   template <int kRows>
-  QDELTA_INLINE void add_times_state(PanelTile<kRows>& tile, Rows<Real> left, Panel state) const {
+  QDELTA_CPU_INLINE void add_times_state(PanelTile<kRows>& tile, Rows<Real> left,
+                                         Panel state) const {
     for (Index d = 0; d < keys_; d += kKeysPerPrefetch) {
       prefetcher_.step();
       tile.add_product(as_left(left.from(0, d)), state.rows(d),
@@ -96,14 +97,14 @@ class PanelStages {
  private:
   /// Sets a tile of zeros to the state times rows first, first + step, … of the pairs.
   template <int kRows>
-  QDELTA_INLINE void read_state(PanelTile<kRows>& tile, Index first, Index step,
-                                Panel state) const {
+  QDELTA_CPU_INLINE void read_state(PanelTile<kRows>& tile, Index first, Index step,
+                                    Panel state) const {
     const Rows<Real> pairs = chunk_.decayed_pairs;
     add_times_state(tile, {pairs[first], step * pairs.stride}, state);
   }
   template <int kRows>
-  QDELTA_INLINE void read_state(PanelTile<kRows>& tile, Index first, Index step,
-                                StateReads<Real> reads) const {
+  QDELTA_CPU_INLINE void read_state(PanelTile<kRows>& tile, Index first, Index step,
+                                    StateReads<Real> reads) const {
     prefetcher_.step();
     tile.load({reads.rows[first], step * reads.rows.stride});
   }

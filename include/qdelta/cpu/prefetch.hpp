@@ -11,14 +11,16 @@ namespace qdelta::detail::cpu {
 /// What is fetched goes by a number, because it may lie past the end of a tensor.
 using Address = std::intptr_t;
 
-QDELTA_INLINE Address address_of(const void* memory) { return reinterpret_cast<Address>(memory); }
+QDELTA_CPU_INLINE Address address_of(const void* memory) {
+  return reinterpret_cast<Address>(memory);
+}
 
 /// Into L2: one line, or as many as kBytes need.
 template <Index kBytes = 1>
-QDELTA_INLINE void fetch(Address first) {
+QDELTA_CPU_INLINE void fetch(Address first) {
   QDELTA_UNROLL
   for (Index at = 0; at < kBytes; at += Arena::kLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(first + at), 0, 2);  // NOLINT(*-int-to-ptr)
+    QDELTA_PREFETCH_TO_L2(reinterpret_cast<const void*>(first + at));  // NOLINT(*-int-to-ptr)
   }
 }
 
@@ -26,14 +28,14 @@ QDELTA_INLINE void fetch(Address first) {
 /// and the next too far away, for the hardware to guess; and a burst would stall the core.
 class Prefetcher {
  public:
-  QDELTA_INLINE void clear() {
+  QDELTA_CPU_INLINE void clear() {
     count_ = current_ = 0;
     lines_ = at_ = end_ = 0;
   }
 
   /// Ignores a block that is absent, or has no contiguous side.
   template <class Void>
-  QDELTA_INLINE void add(const BasicBlock<Void>& given) {
+  QDELTA_CPU_INLINE void add(const BasicBlock<Void>& given) {
     const bool by_rows = given.column_stride == 1;
     if (!given || (!by_rows && given.row_stride != 1 && given.rows != 1)) return;
     const BasicBlock<Void> block = by_rows ? given : given.transposed();
@@ -42,7 +44,7 @@ class Prefetcher {
   }
 
   /// `rows` runs of `bytes`, `stride` bytes apart.
-  QDELTA_INLINE void add(const void* memory, Index bytes, Index rows = 1, Index stride = 0) {
+  QDELTA_CPU_INLINE void add(const void* memory, Index bytes, Index rows = 1, Index stride = 0) {
     if (rows == 0 || bytes == 0 || count_ == kCapacity) return;
     const Address first = address_of(memory);
     const Index length = ceil_div((first & (Arena::kLine - 1)) + bytes, Arena::kLine);
@@ -51,7 +53,7 @@ class Prefetcher {
   }
 
   /// Each row may lie in a page of its own. Asked for together, their page walks overlap.
-  QDELTA_INLINE void touch_pages() const {
+  QDELTA_CPU_INLINE void touch_pages() const {
     for (int i = 0; i < count_; ++i) {
       const Region& region = queue_[i];
       if (region.length <= kMostLinesOfShortRow) continue;
@@ -60,9 +62,9 @@ class Prefetcher {
   }
 
   /// Sets the pace so that the queue empties over this many calls of `step`.
-  QDELTA_INLINE void spread_over(Index steps) { pace_ = ceil_div(lines_, max_of(steps, 1)); }
+  QDELTA_CPU_INLINE void spread_over(Index steps) { pace_ = ceil_div(lines_, max_of(steps, 1)); }
 
-  QDELTA_INLINE void step() {
+  QDELTA_CPU_INLINE void step() {
     for (Index budget = pace_; budget > 0; --budget) {
       if (at_ == end_ && !start_row()) return;
       fetch(at_);
@@ -78,7 +80,7 @@ class Prefetcher {
     Index length;  ///< of a row, in lines
   };
 
-  QDELTA_INLINE bool start_row() {
+  QDELTA_CPU_INLINE bool start_row() {
     if (current_ == count_) return false;
     Region& region = queue_[current_];
     at_ = region.row;
@@ -105,13 +107,13 @@ class Prefetcher {
 class StateFetcher {
  public:
   /// With no bytes, it stays at `first`.
-  QDELTA_INLINE StateFetcher(Address first, Index bytes)
+  QDELTA_CPU_INLINE StateFetcher(Address first, Index bytes)
       : first_(first),
         part_(round_up(ceil_div(bytes, kStreams), Arena::kLine)),
         end_(max_of(kStreams * part_, 1)) {}
 
   template <Index kBytes>
-  QDELTA_INLINE void step() {
+  QDELTA_CPU_INLINE void step() {
     fetch<kBytes>(first_ + offset_);
     offset_ += part_;
     if (offset_ >= end_) offset_ += kBytes - end_;

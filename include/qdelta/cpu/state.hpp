@@ -16,13 +16,13 @@ struct Panel {
 
   Real* data = nullptr;
 
-  QDELTA_INLINE Real* operator[](Index row) const { return data + row * kWidth; }
-  [[nodiscard]] QDELTA_INLINE Rows<Real> rows(Index first = 0) const {
+  QDELTA_CPU_INLINE Real* operator[](Index row) const { return data + row * kWidth; }
+  [[nodiscard]] QDELTA_CPU_INLINE Rows<Real> rows(Index first = 0) const {
     return {(*this)[first], kWidth};
   }
 
   /// Row = factor · from
-  QDELTA_INLINE void set_row(Index row, Real factor, const Real* from) const {
+  QDELTA_CPU_INLINE void set_row(Index row, Real factor, const Real* from) const {
     QDELTA_UNROLL
     for (int at = 0; at < kWidth; at += S::kLanes) {
       S::store((*this)[row] + at, factor * S::load(from + at));

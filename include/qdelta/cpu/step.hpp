@@ -34,12 +34,12 @@ class Step {
   static constexpr int kGroup = State::kVectors;
 
  public:
-  QDELTA_INLINE Step(const Token<Real>& token, const StateDecay<S>& decay, Index keys,
-                     Index columns, StateFetcher next)
+  QDELTA_CPU_INLINE Step(const Token<Real>& token, const StateDecay<S>& decay, Index keys,
+                         Index columns, StateFetcher next)
       : token_(token), decay_(decay), keys_(keys), columns_(columns), next_(next) {}
 
   /// For a state stored as K rows.
-  QDELTA_INLINE void key_major(Rows<const Stored> from, Rows<Stored> to) {
+  QDELTA_CPU_INLINE void key_major(Rows<const Stored> from, Rows<Stored> to) {
     if constexpr (kGroup > 1) {
       rewrite<false>(token_.k);
       rewrite<false>(decay_.whole);
@@ -52,7 +52,7 @@ class Step {
   }
 
   /// For a state stored as V rows, which it takes in bands of kLanes.
-  QDELTA_INLINE void value_major(Rows<const Stored> from, Rows<Stored> to) {
+  QDELTA_CPU_INLINE void value_major(Rows<const Stored> from, Rows<Stored> to) {
     if constexpr (kGroup > 1) {
       rewrite<true>(token_.k);
       rewrite<true>(decay_.whole);
@@ -76,13 +76,13 @@ class Step {
 
   /// Each of the two passes fetches half as much as it covers.
   template <int kVectors>
-  QDELTA_INLINE void fetch_ahead() {
+  QDELTA_CPU_INLINE void fetch_ahead() {
     next_.step<kVectors * kLanes * Index{sizeof(Stored)} / 2>();
   }
 
   /// Makes a vector over the keys an operand for `State`, and puts it in lane order if kReorder.
   template <bool kReorder>
-  QDELTA_INLINE void rewrite(Real* values) const {
+  QDELTA_CPU_INLINE void rewrite(Real* values) const {
     constexpr int kVectors = kReorder ? kGroup : 1;
     for (Index d = 0; d < keys_; d += kVectors * kLanes) {
       Vec group[kVectors];
@@ -96,7 +96,7 @@ class Step {
 
   /// Calls `visit(is_split)` with a constant. Rounding to 16 bits hides what splitting would keep.
   template <class Visit>
-  QDELTA_INLINE void with_decay(const Visit& visit) const {
+  QDELTA_CPU_INLINE void with_decay(const Visit& visit) const {
     if constexpr (std::is_same_v<Stored, float>) {
       if (decay_.is_split) return visit(std::true_type{});
     }
@@ -110,14 +110,14 @@ class Step {
     Vec excess;
     Vec k;
 
-    QDELTA_INLINE Vec operator()(Vec s, Vec z) const {
+    QDELTA_CPU_INLINE Vec operator()(Vec s, Vec z) const {
       return S::fma(factor, s, kSplit ? S::fma(excess, s, k * z) : k * z);
     }
   };
 
   /// For key d in every lane, or for the keys from d on.
   template <bool kSplit, bool kBroadcast>
-  [[nodiscard]] QDELTA_INLINE Update<kSplit> update_at(Index d) const {
+  [[nodiscard]] QDELTA_CPU_INLINE Update<kSplit> update_at(Index d) const {
     const auto get = [d](const Real* values) QDELTA_INLINE_LAMBDA {
       return kBroadcast ? Vec(values[d]) : S::load(values + d);
     };
@@ -126,14 +126,15 @@ class Step {
   }
 
   /// Returns z = β (v − S'ᵀx), and writes o = scale · (S'ᵀq + (k·q) z).
-  [[nodiscard]] QDELTA_INLINE Vec correct_and_output(Vec x_read, Vec q_read, Index column) const {
+  [[nodiscard]] QDELTA_CPU_INLINE Vec correct_and_output(Vec x_read, Vec q_read,
+                                                         Index column) const {
     const Vec z = Vec(token_.beta) * (S::load(token_.v + column) - x_read);
     S::store(token_.out + column, Vec(token_.scale) * S::fma(Vec(token_.k_dot_q), z, q_read));
     return State::as_operand(z);
   }
 
   template <int kVectors>
-  QDELTA_INLINE void step_columns(Rows<const Stored> from, Rows<Stored> to, Index column) {
+  QDELTA_CPU_INLINE void step_columns(Rows<const Stored> from, Rows<Stored> to, Index column) {
     // S'ᵀx and S'ᵀq in one read, which leaves each pass two operations for each entry.
     Tile<S, 2, kVectors> reads;
     for (Index d = 0; d < keys_; ++d) {
@@ -164,8 +165,8 @@ class Step {
 
   /// S = Diag(α) S + k zᵀ, from the last row up, because those are still in L1.
   template <bool kSplit, int kVectors>
-  QDELTA_INLINE void write_columns(std::bool_constant<kSplit>, Rows<const Stored> from,
-                                   Rows<Stored> to, const Vec (&z)[kVectors]) {
+  QDELTA_CPU_INLINE void write_columns(std::bool_constant<kSplit>, Rows<const Stored> from,
+                                       Rows<Stored> to, const Vec (&z)[kVectors]) {
     for (Index d = keys_ - 1; d >= 0; --d) {
       fetch_ahead<kVectors>();
       const auto update = update_at<kSplit, true>(d);
@@ -181,7 +182,7 @@ class Step {
   }
 
   /// Leaves z in place of v.
-  QDELTA_INLINE void read_band(Rows<const Stored> from, Index column) {
+  QDELTA_CPU_INLINE void read_band(Rows<const Stored> from, Index column) {
     const bool erases = token_.decayed_x != nullptr;
     Vec first = erases ? read_half_band<true>(from) : read_half_band<false>(from);
     Vec second =
@@ -192,7 +193,7 @@ class Step {
 
   /// S'ᵀx in the lower lanes, and S'ᵀq in the upper.
   template <bool kErases>
-  QDELTA_INLINE Vec read_half_band(Rows<const Stored> from) {
+  QDELTA_CPU_INLINE Vec read_half_band(Rows<const Stored> from) {
     Vec sums[kLanes];
     QDELTA_UNROLL
     for (int i = 0; i < kLanes; ++i) sums[i] = S::zero();
@@ -215,8 +216,8 @@ class Step {
   }
 
   template <bool kSplit>
-  QDELTA_INLINE void write_half_band(std::bool_constant<kSplit>, Rows<const Stored> from,
-                                     Rows<Stored> to, const Real* corrections) {
+  QDELTA_CPU_INLINE void write_half_band(std::bool_constant<kSplit>, Rows<const Stored> from,
+                                         Rows<Stored> to, const Real* corrections) {
     Vec z[kRows];
     QDELTA_UNROLL
     for (int i = 0; i < kRows; ++i) z[i] = Vec(corrections[i]);

@@ -29,7 +29,8 @@ struct Task {
   bool is_last = false;  ///< the task after it is another thread's
 
   template <class Void>
-  [[nodiscard]] QDELTA_INLINE BasicBlock<Void> own_columns(const BasicBlock<Void>& block) const {
+  [[nodiscard]] QDELTA_CPU_INLINE BasicBlock<Void> own_columns(
+      const BasicBlock<Void>& block) const {
     return block.some_columns(first_column, columns);
   }
 };
@@ -43,14 +44,14 @@ struct BackwardTask {
 };
 
 /// Orders the value heads so that those which share a key head are neighbours.
-QDELTA_INLINE Index value_head_at(const Problem& problem, Index place) {
+QDELTA_CPU_INLINE Index value_head_at(const Problem& problem, Index place) {
   const Shape& shape = problem.shape;
   if (problem.head_map == HeadMap::interleaved) return place;
   const Index group = shape.value_heads / shape.key_heads;
   return problem.sharing_head(place / group, place % group, shape.value_heads, shape.key_heads);
 }
 
-QDELTA_INLINE Index chunk_size(const Problem& problem) {
+QDELTA_CPU_INLINE Index chunk_size(const Problem& problem) {
   if (problem.options.method == Method::recurrent) return 1;
   return problem.options.chunk > 0 ? min_of(problem.options.chunk, kLargestChunk) : kDefaultChunk;
 }
@@ -64,23 +65,23 @@ struct Tokens {
 
 /// The tokens × D block of one head in a [B, T, H, D] tensor.
 template <class Void>
-QDELTA_INLINE BasicBlock<Void> token_block(const BasicView<Void>& tensor, Tokens tokens,
-                                           Index head) {
+QDELTA_CPU_INLINE BasicBlock<Void> token_block(const BasicView<Void>& tensor, Tokens tokens,
+                                               Index head) {
   return block_at(tensor, tensor.offset(tokens.row, tokens.first, head), tokens.count,
                   tensor.shape[3], tensor.strides[1], tensor.strides[3]);
 }
 
 /// The 1 × tokens block of one head in a [B, T, H] tensor.
 template <class Void>
-QDELTA_INLINE BasicBlock<Void> gate_block(const BasicView<Void>& tensor, Tokens tokens,
-                                          Index head) {
+QDELTA_CPU_INLINE BasicBlock<Void> gate_block(const BasicView<Void>& tensor, Tokens tokens,
+                                              Index head) {
   return block_at(tensor, tensor.offset(tokens.row, tokens.first, head), 1, tokens.count, 0,
                   tensor.strides[1]);
 }
 
 /// The K × V block at the given leading indices of a tensor of states.
 template <class Void, class... Indices>
-QDELTA_INLINE BasicBlock<Void> state_block(const BasicView<Void>& states, Indices... index) {
+QDELTA_CPU_INLINE BasicBlock<Void> state_block(const BasicView<Void>& states, Indices... index) {
   constexpr int kAxis = sizeof...(index);
   return block_at(states, states.offset(index...), states.shape[kAxis], states.shape[kAxis + 1],
                   states.strides[kAxis], states.strides[kAxis + 1]);
@@ -89,22 +90,22 @@ QDELTA_INLINE BasicBlock<Void> state_block(const BasicView<Void>& states, Indice
 /// A task's columns of the states that its sequence reads and writes. Each may be absent.
 class TaskStates {
  public:
-  QDELTA_INLINE TaskStates(const Problem& problem, const Task& task)
+  QDELTA_CPU_INLINE TaskStates(const Problem& problem, const Task& task)
       : problem_(problem), task_(task) {}
 
-  [[nodiscard]] QDELTA_INLINE Block initial(Index head) const {
+  [[nodiscard]] QDELTA_CPU_INLINE Block initial(Index head) const {
     const Index slot = problem_.initial_slot(task_.sequence);
     return slot < 0 ? Block{} : task_.own_columns(state_block(problem_.initial, slot, head));
   }
 
   /// For the state after `Problem::committed` tokens.
-  [[nodiscard]] QDELTA_INLINE MutableBlock final(Index head) const {
+  [[nodiscard]] QDELTA_CPU_INLINE MutableBlock final(Index head) const {
     const Index slot = problem_.final_slot(task_.sequence);
     return slot < 0 ? MutableBlock{} : task_.own_columns(state_block(problem_.final, slot, head));
   }
 
   /// For the state after `done` tokens, 1 or more.
-  [[nodiscard]] QDELTA_INLINE MutableBlock snapshot(Index done, Index head) const {
+  [[nodiscard]] QDELTA_CPU_INLINE MutableBlock snapshot(Index done, Index head) const {
     if (!problem_.snapshots || done % problem_.snapshot_every != 0) return {};
     const Index entry = problem_.snapshot_entry(task_.sequence, done / problem_.snapshot_every - 1);
     if (entry < 0) return {};
@@ -122,10 +123,10 @@ class Arena {
  public:
   static constexpr Index kLine = 64;
 
-  QDELTA_INLINE explicit Arena(std::byte* memory = nullptr) : memory_(memory) {}
+  QDELTA_CPU_INLINE explicit Arena(std::byte* memory = nullptr) : memory_(memory) {}
 
   template <class Real>
-  QDELTA_INLINE Real* take(Index count) {
+  QDELTA_CPU_INLINE Real* take(Index count) {
     const Index start = used_;
     used_ += round_up(count * Index{sizeof(Real)}, kLine);
     return memory_ == nullptr ? nullptr : reinterpret_cast<Real*>(memory_ + start);
@@ -134,13 +135,13 @@ class Arena {
   /// Rows start on cache lines, an odd number apart, so that a column spreads over the cache's
   /// sets.
   template <class Real>
-  QDELTA_INLINE Rows<Real> take_rows(Index rows, Index width) {
+  QDELTA_CPU_INLINE Rows<Real> take_rows(Index rows, Index width) {
     constexpr Index kPerLine = kLine / Index{sizeof(Real)};
     const Index stride = (ceil_div(width, kPerLine) | 1) * kPerLine;
     return {take<Real>(rows * stride), stride};
   }
 
-  [[nodiscard]] QDELTA_INLINE Index used() const { return used_; }
+  [[nodiscard]] QDELTA_CPU_INLINE Index used() const { return used_; }
 
  private:
   std::byte* memory_;

@@ -7,7 +7,7 @@
 #include "qdelta/simd/rows.hpp"
 #include "qdelta/simd/vector.hpp"
 
-#if defined(__AVX512BW__) && defined(__linux__)
+#if defined(QDELTA_VECTOR_INSTRUCTIONS) && defined(__AVX512BW__) && defined(__linux__)
 #define QDELTA_HAS_AMX 1
 
 #include <cpuid.h>
@@ -49,7 +49,7 @@ class AmxTiles {
   AmxTiles& operator=(const AmxTiles&) = delete;
 
   /// Rounds both to bf16. Each lane of the result holds the pair of their entries.
-  static QDELTA_INLINE Vec pair_up(Vec first, Vec second) {
+  static QDELTA_CPU_INLINE Vec pair_up(Vec first, Vec second) {
     __m512i halves;
     __asm__("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(__m512(second)), "v"(__m512(first)));
     const __m512i order =
@@ -59,12 +59,12 @@ class AmxTiles {
   }
 
   template <int kTile>
-  QDELTA_INLINE void zero() {
+  QDELTA_CPU_INLINE void zero() {
     __asm__ __volatile__("tilezero %%tmm%c0" : : "n"(kTile));
   }
 
   template <int kTile>
-  QDELTA_INLINE void load(Rows<float> from) {
+  QDELTA_CPU_INLINE void load(Rows<float> from) {
     __asm__ __volatile__("tileloadd (%0,%1,4), %%tmm%c2"
                          :
                          : "r"(from.data), "r"(from.stride), "n"(kTile)
@@ -72,7 +72,7 @@ class AmxTiles {
   }
 
   template <int kTile>
-  QDELTA_INLINE void store(Rows<float> to) {
+  QDELTA_CPU_INLINE void store(Rows<float> to) {
     __asm__ __volatile__("tilestored %%tmm%c2, (%0,%1,4)"
                          :
                          : "r"(to.data), "r"(to.stride), "n"(kTile)
@@ -81,7 +81,7 @@ class AmxTiles {
 
   /// sums[i][j] += Σ_d left[i][d] · right[d][j], where · is the dot product of two pairs.
   template <int kSums, int kLeft, int kRight>
-  QDELTA_INLINE void add_product() {
+  QDELTA_CPU_INLINE void add_product() {
     __asm__ __volatile__("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0"
                          :
                          : "n"(kSums), "n"(kLeft), "n"(kRight));

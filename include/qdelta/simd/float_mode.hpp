@@ -1,6 +1,7 @@
 // The processor's floating-point mode.
 #pragma once
 
+#include <cfenv>
 #include <cstdint>
 
 #ifdef __SSE2__
@@ -8,6 +9,9 @@
 #endif
 
 namespace qdelta::detail {
+
+// QDELTA_PORTABLE has no say here, so that units built with and without it share one class.
+#if defined(__SSE2__) || (defined(__aarch64__) && defined(__GNUC__))
 
 /// While it lives, this thread rounds to nearest, traps nothing, and takes denormals as zero: a
 /// decaying state is full of them, and they can cost a hundred times an ordinary number.
@@ -37,5 +41,24 @@ class KernelFloatMode {
 
   std::uint64_t saved_;
 };
+
+#else
+
+/// The same, but for denormals, over which standard C++ has no control.
+class KernelFloatMode {
+ public:
+  KernelFloatMode() {
+    std::feholdexcept(&saved_);
+    std::fesetround(FE_TONEAREST);
+  }
+  ~KernelFloatMode() { std::fesetenv(&saved_); }
+  KernelFloatMode(const KernelFloatMode&) = delete;
+  KernelFloatMode& operator=(const KernelFloatMode&) = delete;
+
+ private:
+  std::fenv_t saved_{};
+};
+
+#endif
 
 }  // namespace qdelta::detail

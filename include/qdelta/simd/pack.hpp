@@ -65,8 +65,8 @@ class Pack {
   /// Covers a block with vectors if its rows are contiguous, with squares if its columns are, and
   /// with single elements where neither fits. Each callback gets (row, column).
   template <class Void, class OnVector, class OnSquare, class OnElement>
-  static QDELTA_INLINE void cover(const BasicBlock<Void>& block, OnVector on_vector,
-                                  OnSquare on_square, OnElement on_element) {
+  static QDELTA_CPU_INLINE void cover(const BasicBlock<Void>& block, OnVector on_vector,
+                                      OnSquare on_square, OnElement on_element) {
     const Index rows = block.rows;
     const Index columns = block.columns;
     const Index whole_columns = columns / kLanes * kLanes;

@@ -14,12 +14,12 @@ struct Rows {
   Real* data = nullptr;
   Index stride = 0;
 
-  QDELTA_INLINE Real* operator[](Index row) const { return data + row * stride; }
-  [[nodiscard]] QDELTA_INLINE Rows from(Index row, Index column = 0) const {
+  QDELTA_CPU_INLINE Real* operator[](Index row) const { return data + row * stride; }
+  [[nodiscard]] QDELTA_CPU_INLINE Rows from(Index row, Index column = 0) const {
     return {data + row * stride + column, stride};
   }
   /// Rows first, first + 2, …
-  [[nodiscard]] QDELTA_INLINE Rows alternate(Index first) const {
+  [[nodiscard]] QDELTA_CPU_INLINE Rows alternate(Index first) const {
     return {data + first * stride, 2 * stride};
   }
 };
@@ -36,10 +36,10 @@ struct BasicBlock {
   Index row_stride = 0;
   Index column_stride = 0;
 
-  QDELTA_INLINE explicit operator bool() const { return data != nullptr; }
+  QDELTA_CPU_INLINE explicit operator bool() const { return data != nullptr; }
 
   /// Up to `count` columns, from `first`.
-  [[nodiscard]] QDELTA_INLINE BasicBlock some_columns(Index first, Index count) const {
+  [[nodiscard]] QDELTA_CPU_INLINE BasicBlock some_columns(Index first, Index count) const {
     if (data == nullptr) return {};
     return {static_cast<Byte*>(data) + first * column_stride * size_of(dtype),
             dtype,
@@ -48,10 +48,10 @@ struct BasicBlock {
             row_stride,
             column_stride};
   }
-  [[nodiscard]] QDELTA_INLINE BasicBlock some_rows(Index first, Index count) const {
+  [[nodiscard]] QDELTA_CPU_INLINE BasicBlock some_rows(Index first, Index count) const {
     return transposed().some_columns(first, count).transposed();
   }
-  [[nodiscard]] QDELTA_INLINE BasicBlock transposed() const {
+  [[nodiscard]] QDELTA_CPU_INLINE BasicBlock transposed() const {
     return {data, dtype, columns, rows, column_stride, row_stride};
   }
 };
@@ -61,8 +61,8 @@ using MutableBlock = BasicBlock<void>;
 
 /// Part of a view, `offset` elements in.
 template <class Void>
-QDELTA_INLINE BasicBlock<Void> block_at(const BasicView<Void>& tensor, Index offset, Index rows,
-                                        Index columns, Index row_stride, Index column_stride) {
+QDELTA_CPU_INLINE BasicBlock<Void> block_at(const BasicView<Void>& tensor, Index offset, Index rows,
+                                            Index columns, Index row_stride, Index column_stride) {
   if (!tensor) return {};
   return {
       static_cast<typename BasicBlock<Void>::Byte*>(tensor.data) + offset * size_of(tensor.dtype),

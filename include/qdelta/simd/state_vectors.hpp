@@ -12,14 +12,19 @@ struct StateVectors {
   using Vec = typename S::Vec;
   static constexpr int kVectors = 1;
 
-  static QDELTA_INLINE void load(const Stored* from, Vec* to) { to[0] = Convert<S>::load(from); }
-  static QDELTA_INLINE void store(Stored* to, const Vec* from) { Convert<S>::store(to, from[0]); }
+  static QDELTA_CPU_INLINE void load(const Stored* from, Vec* to) {
+    to[0] = Convert<S>::load(from);
+  }
+  static QDELTA_CPU_INLINE void store(Stored* to, const Vec* from) {
+    Convert<S>::store(to, from[0]);
+  }
 
-  static QDELTA_INLINE void to_lane_order(Vec*) {}
-  static QDELTA_INLINE void to_memory_order(Vec*) {}
-  static QDELTA_INLINE Vec as_operand(Vec value) { return value; }
+  static QDELTA_CPU_INLINE void to_lane_order(Vec*) {}
+  static QDELTA_CPU_INLINE void to_memory_order(Vec*) {}
+  static QDELTA_CPU_INLINE Vec as_operand(Vec value) { return value; }
 };
 
+#ifdef QDELTA_VECTOR_INSTRUCTIONS
 /// A 32-bit lane holds two bf16 numbers. One vector takes the even ones and the other the odd ones,
 /// so that widening and narrowing move nothing between lanes.
 template <class S>
@@ -27,7 +32,7 @@ struct StateVectors<S, bf16> {
   using Vec = typename S::Vec;
   static constexpr int kVectors = 2;
 
-  static QDELTA_INLINE void load(const bf16* from, Vec* to) {
+  static QDELTA_CPU_INLINE void load(const bf16* from, Vec* to) {
     Words pairs;
     std::memcpy(&pairs, from, sizeof pairs);
     to[0] = Register(pairs << 16);
@@ -35,16 +40,16 @@ struct StateVectors<S, bf16> {
   }
 
   /// Keeps a NaN only if its lower half is zero, as it is if it came from `load` or `as_operand`.
-  static QDELTA_INLINE void store(bf16* to, const Vec* from) {
+  static QDELTA_CPU_INLINE void store(bf16* to, const Vec* from) {
     const Words pairs = (rounded(from[0]) >> 16) | (rounded(from[1]) & kUpperHalf);
     std::memcpy(static_cast<void*>(to), &pairs, sizeof pairs);
   }
 
-  static QDELTA_INLINE void to_lane_order(Vec* pair) { S::deinterleave(pair[0], pair[1]); }
-  static QDELTA_INLINE void to_memory_order(Vec* pair) { S::interleave(pair[0], pair[1]); }
+  static QDELTA_CPU_INLINE void to_lane_order(Vec* pair) { S::deinterleave(pair[0], pair[1]); }
+  static QDELTA_CPU_INLINE void to_memory_order(Vec* pair) { S::interleave(pair[0], pair[1]); }
 
   /// Replaces any NaN by the default one. Results inherit its bits, which spares `store` a test.
-  static QDELTA_INLINE Vec as_operand(Vec value) {
+  static QDELTA_CPU_INLINE Vec as_operand(Vec value) {
     return xsimd::select(xsimd::isnan(value), Vec(__builtin_nanf("")), value);
   }
 
@@ -54,10 +59,11 @@ struct StateVectors<S, bf16> {
   static constexpr std::uint32_t kUpperHalf = 0xffff0000U;
 
   /// To nearest even, in the upper half.
-  static QDELTA_INLINE Words rounded(Vec value) {
+  static QDELTA_CPU_INLINE Words rounded(Vec value) {
     const auto bits = Words(Register(value));
     return bits + 0x7fffU + ((bits >> 16) & 1U);
   }
 };
+#endif
 
 }  // namespace qdelta::detail

@@ -21,12 +21,12 @@ class RunningSums {
 
   static Index elements(Index count) { return round_up(count, kLanes) * kLanes; }
 
-  QDELTA_INLINE void add(Index sum, Vec part) const {
+  QDELTA_CPU_INLINE void add(Index sum, Vec part) const {
     S::store(sums_[sum], S::load(sums_[sum]) + part);
   }
 
   template <int kVectors>
-  QDELTA_INLINE void add_products(Index sum, const Vec (&a)[kVectors], const Real* b) const {
+  QDELTA_CPU_INLINE void add_products(Index sum, const Vec (&a)[kVectors], const Real* b) const {
     Vec total = S::load(sums_[sum]);
     QDELTA_UNROLL
     for (int j = 0; j < kVectors; ++j) total = S::fma(a[j], S::load(b + j * kLanes), total);

@@ -33,11 +33,11 @@ struct Left {
 };
 
 template <class Real>
-QDELTA_INLINE Left<Real> as_left(Rows<Real> matrix) {
+QDELTA_CPU_INLINE Left<Real> as_left(Rows<Real> matrix) {
   return {matrix.data, matrix.stride, 1};
 }
 template <class Real>
-QDELTA_INLINE Left<Real> as_left_transposed(Rows<Real> matrix) {
+QDELTA_CPU_INLINE Left<Real> as_left_transposed(Rows<Real> matrix) {
   return {matrix.data, 1, matrix.stride};
 }
 
@@ -48,7 +48,7 @@ struct Tile {
 
   Vec at[kRows][kVectors];
 
-  QDELTA_INLINE Tile() {
+  QDELTA_CPU_INLINE Tile() {
     QDELTA_UNROLL
     for (int i = 0; i < kRows; ++i) {
       QDELTA_UNROLL
@@ -57,7 +57,7 @@ struct Tile {
   }
 
   /// tile += left · right, over `depth` terms in order.
-  QDELTA_INLINE void add_product(Left<Real> left, Rows<Real> right, Index depth) {
+  QDELTA_CPU_INLINE void add_product(Left<Real> left, Rows<Real> right, Index depth) {
     QDELTA_UNROLL_BY_4
     for (Index d = 0; d < depth; ++d, left.data += left.across, right.data += right.stride) {
       Vec row[kVectors];
@@ -73,29 +73,29 @@ struct Tile {
   }
 
   /// Row `to` += factor · row `from`.
-  QDELTA_INLINE void add_row(int to, Real factor, const Vec (&from)[kVectors]) {
+  QDELTA_CPU_INLINE void add_row(int to, Real factor, const Vec (&from)[kVectors]) {
     QDELTA_UNROLL
     for (int j = 0; j < kVectors; ++j) at[to][j] = S::fma(Vec(factor), from[j], at[to][j]);
   }
-  QDELTA_INLINE void add_row(int to, Real factor, const Real* from) {
+  QDELTA_CPU_INLINE void add_row(int to, Real factor, const Real* from) {
     QDELTA_UNROLL
     for (int j = 0; j < kVectors; ++j) {
       at[to][j] = S::fma(Vec(factor), S::load(from + j * S::kLanes), at[to][j]);
     }
   }
 
-  QDELTA_INLINE void scale_row(int row, Real factor) {
+  QDELTA_CPU_INLINE void scale_row(int row, Real factor) {
     QDELTA_UNROLL
     for (int j = 0; j < kVectors; ++j) at[row][j] *= Vec(factor);
   }
 
-  QDELTA_INLINE void store_row(int row, Real* to) const {
+  QDELTA_CPU_INLINE void store_row(int row, Real* to) const {
     QDELTA_UNROLL
     for (int j = 0; j < kVectors; ++j) S::store(to + j * S::kLanes, at[row][j]);
   }
 
   /// The sum of each row's lanes, for a tile of one vector and a multiple of kLanes rows.
-  QDELTA_INLINE void store_row_sums(Real* to) const {
+  QDELTA_CPU_INLINE void store_row_sums(Real* to) const {
     static_assert(kVectors == 1 && kRows % S::kLanes == 0);
     QDELTA_UNROLL
     for (int first = 0; first < kRows; first += S::kLanes) {
@@ -106,7 +106,7 @@ struct Tile {
     }
   }
 
-  QDELTA_INLINE void load(Rows<Real> from) {
+  QDELTA_CPU_INLINE void load(Rows<Real> from) {
     QDELTA_UNROLL
     for (int i = 0; i < kRows; ++i) {
       QDELTA_UNROLL
@@ -114,7 +114,7 @@ struct Tile {
     }
   }
 
-  QDELTA_INLINE void store(Rows<Real> to) const {
+  QDELTA_CPU_INLINE void store(Rows<Real> to) const {
     QDELTA_UNROLL
     for (int i = 0; i < kRows; ++i) store_row(i, to[i]);
   }
@@ -126,7 +126,7 @@ using Constant = std::integral_constant<int, kValue>;
 /// Covers `count` rows with calls of `visit(first, Constant<rows>)`. Three heights are enough, and
 /// bound the code size: the full one, a middle one, and 1.
 template <int kFull, class Visit>
-QDELTA_INLINE void for_each_tile(Index count, Visit&& visit) {
+QDELTA_CPU_INLINE void for_each_tile(Index count, Visit&& visit) {
   constexpr int kMiddle = kFull > 4 ? 4 : 2;
   // 6 + 1 + 1 rows would be slower than 4 + 4.
   const auto awkward = [](Index left) { return left == 2 * kMiddle && left % kFull != 0; };
@@ -140,7 +140,7 @@ QDELTA_INLINE void for_each_tile(Index count, Visit&& visit) {
 
 /// Covers `columns`, rounded up to whole vectors, with calls of `visit(first, Constant<vectors>)`.
 template <class S, class Visit>
-QDELTA_INLINE void for_each_strip(Index columns, Visit&& visit) {
+QDELTA_CPU_INLINE void for_each_strip(Index columns, Visit&& visit) {
   Index first = 0;
   for (; columns - first > S::kLanes; first += kTileWidth<S>) {
     visit(first, Constant<kTileVectors>{});

@@ -7,6 +7,7 @@
 
 #include "qdelta/core/config.hpp"
 
+#ifdef QDELTA_VECTOR_INSTRUCTIONS
 // g++ 12 warns about the deliberately undefined operands of its own AVX-512 intrinsics.
 #pragma GCC diagnostic push
 #ifndef __clang__
@@ -22,18 +23,30 @@
 #pragma pop_macro("max")
 #pragma pop_macro("min")
 #pragma GCC diagnostic pop
-
-// Tiles stay in registers only if the loops over them are unrolled, which -O2 does not promise.
-#define QDELTA_UNROLL _Pragma("GCC unroll 16")
-// For long loops with short bodies.
-#define QDELTA_UNROLL_BY_4 _Pragma("GCC unroll 4")
-#define QDELTA_INLINE_LAMBDA __attribute__((always_inline))
+#else
+#include "qdelta/simd/portable.hpp"
+#endif
 
 namespace qdelta::detail {
 
+#ifdef QDELTA_VECTOR_INSTRUCTIONS
+namespace lanewise = xsimd;
+#else
+namespace lanewise = portable;
+#endif
+
 /// The best instruction set that the compiler's flags allow. Each is a type of its own, and all
 /// kernels are templates on it, so that units built with different flags share no symbol.
-#if defined(__AVX512F__)
+#if !defined(QDELTA_VECTOR_INSTRUCTIONS)
+struct Portable {
+  struct Arch {
+    static constexpr std::size_t kBytes = 16;
+  };
+  static constexpr const char* kName = "portable";
+  static constexpr int kRegisters = 16;
+};
+using NativeIsa = Portable;
+#elif defined(__AVX512F__)
 struct Avx512 {
   using Arch = xsimd::avx512f;
   static constexpr const char* kName = "avx512";
@@ -61,38 +74,36 @@ struct Neon {
   static constexpr int kRegisters = 32;
 };
 using NativeIsa = Neon;
-#else
-#error "qdelta's CPU kernels need x86-64 or AArch64; qdelta/reference/executor.hpp runs anywhere"
 #endif
 
 template <class RealType, class Isa>
 struct Simd {
   using Real = RealType;
-  using Vec = xsimd::batch<Real, typename Isa::Arch>;
+  using Vec = lanewise::batch<Real, typename Isa::Arch>;
   using Register = typename Vec::register_type;
 
   static constexpr int kLanes = static_cast<int>(Vec::size);
   static constexpr int kRegisters = Isa::kRegisters;
 
-  static QDELTA_INLINE Vec load(const Real* from) { return Vec::load_unaligned(from); }
-  static QDELTA_INLINE void store(Real* to, Vec value) { value.store_unaligned(to); }
-  static QDELTA_INLINE Vec zero() { return Vec(Real(0)); }
+  static QDELTA_CPU_INLINE Vec load(const Real* from) { return Vec::load_unaligned(from); }
+  static QDELTA_CPU_INLINE void store(Real* to, Vec value) { value.store_unaligned(to); }
+  static QDELTA_CPU_INLINE Vec zero() { return Vec(Real(0)); }
 
   /// a · b + c. Kernels spell it out, so that rounding never depends on what the compiler fuses.
-  static QDELTA_INLINE Vec fma(Vec a, Vec b, Vec c) {
-#ifdef __AVX512F__
+  static QDELTA_CPU_INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(QDELTA_VECTOR_INSTRUCTIONS) && defined(__AVX512F__)
     // xsimd 8 leaves this one to the compiler.
     if constexpr (sizeof(Vec) == 64 && sizeof(Real) == 4) return _mm512_fmadd_ps(a, b, c);
     if constexpr (sizeof(Vec) == 64 && sizeof(Real) == 8) return _mm512_fmadd_pd(a, b, c);
 #endif
-    return xsimd::fma(a, b, c);
+    return lanewise::fma(a, b, c);
   }
 
   /// eˣ, with 0 for −∞ and NaN for NaN.
-  static QDELTA_INLINE Vec exp(Vec x) { return xsimd::exp(x); }
+  static QDELTA_CPU_INLINE Vec exp(Vec x) { return lanewise::exp(x); }
 
   /// first, first + 1, …
-  static QDELTA_INLINE Vec count_from(Index first) {
+  static QDELTA_CPU_INLINE Vec count_from(Index first) {
     Real values[kLanes];
     for (int lane = 0; lane < kLanes; ++lane) values[lane] = static_cast<Real>(lane);
     return load(values) + Vec(static_cast<Real>(first));
@@ -100,22 +111,22 @@ struct Simd {
 
   /// Swaps the lanes of `a` whose index has the bit kBit with those of `b` that lack it.
   template <int kBit>
-  static QDELTA_INLINE void exchange(Vec& a, Vec& b) {
+  static QDELTA_CPU_INLINE void exchange(Vec& a, Vec& b) {
     exchange<kBit>(a, b, std::make_integer_sequence<int, kLanes>{});
   }
 
   /// The even lanes of both go to `a`, and the odd ones to `b`.
-  static QDELTA_INLINE void deinterleave(Vec& a, Vec& b) {
+  static QDELTA_CPU_INLINE void deinterleave(Vec& a, Vec& b) {
     deinterleave(a, b, std::make_integer_sequence<int, kLanes>{});
   }
   /// The inverse.
-  static QDELTA_INLINE void interleave(Vec& a, Vec& b) {
+  static QDELTA_CPU_INLINE void interleave(Vec& a, Vec& b) {
     interleave(a, b, std::make_integer_sequence<int, kLanes>{});
   }
 
   /// Transposes a square block, one bit of the index at a time.
   template <int kBit = kLanes / 2>
-  static QDELTA_INLINE void transpose(Vec (&rows)[kLanes]) {
+  static QDELTA_CPU_INLINE void transpose(Vec (&rows)[kLanes]) {
     QDELTA_UNROLL
     for (int row = 0; row < kLanes; ++row) {
       if ((row & kBit) == 0) exchange<kBit>(rows[row], rows[row | kBit]);
@@ -125,7 +136,7 @@ struct Simd {
 
   /// Lane i of the result is the sum of rows[i]. Overwrites `rows`.
   template <int kBit = kLanes / 2>
-  static QDELTA_INLINE Vec row_sums(Vec (&rows)[kLanes]) {
+  static QDELTA_CPU_INLINE Vec row_sums(Vec (&rows)[kLanes]) {
     QDELTA_UNROLL
     for (int row = 0; row < kBit; ++row) {
       exchange<kBit>(rows[row], rows[row + kBit]);
@@ -136,7 +147,7 @@ struct Simd {
   }
 
   template <int kBit = kLanes / 2>
-  static QDELTA_INLINE Real sum(Vec value) {
+  static QDELTA_CPU_INLINE Real sum(Vec value) {
     Vec twin = value;
     exchange<kBit>(value, twin);
     if constexpr (kBit > 1) return sum<kBit / 2>(value + twin);
@@ -146,30 +157,30 @@ struct Simd {
   // Operations on rows whose length is a whole number of vectors.
 
   /// to = factor · from
-  static QDELTA_INLINE void scale(Real* to, Real factor, const Real* from, Index length) {
+  static QDELTA_CPU_INLINE void scale(Real* to, Real factor, const Real* from, Index length) {
     for (Index at = 0; at < length; at += kLanes) store(to + at, Vec(factor) * load(from + at));
   }
 
   /// to += factor · from
-  static QDELTA_INLINE void add(Real* to, Real factor, const Real* from, Index length) {
+  static QDELTA_CPU_INLINE void add(Real* to, Real factor, const Real* from, Index length) {
     for (Index at = 0; at < length; at += kLanes) {
       store(to + at, fma(Vec(factor), load(from + at), load(to + at)));
     }
   }
 
   /// The dot product, before its lanes are summed.
-  static QDELTA_INLINE Vec products(const Real* a, const Real* b, Index length) {
+  static QDELTA_CPU_INLINE Vec products(const Real* a, const Real* b, Index length) {
     Vec total = zero();
     for (Index at = 0; at < length; at += kLanes) total = fma(load(a + at), load(b + at), total);
     return total;
   }
-  static QDELTA_INLINE Real dot(const Real* a, const Real* b, Index length) {
+  static QDELTA_CPU_INLINE Real dot(const Real* a, const Real* b, Index length) {
     return sum(products(a, b, length));
   }
 
  private:
   template <int kBit, int... kLane>
-  static QDELTA_INLINE void exchange(Vec& a, Vec& b, std::integer_sequence<int, kLane...>) {
+  static QDELTA_CPU_INLINE void exchange(Vec& a, Vec& b, std::integer_sequence<int, kLane...>) {
     const Register first = a;
     const Register second = b;
     a = shuffle<((kLane & kBit) != 0 ? kLanes + kLane - kBit : kLane)...>(first, second);
@@ -177,14 +188,14 @@ struct Simd {
   }
 
   template <int... kLane>
-  static QDELTA_INLINE void deinterleave(Vec& a, Vec& b, std::integer_sequence<int, kLane...>) {
+  static QDELTA_CPU_INLINE void deinterleave(Vec& a, Vec& b, std::integer_sequence<int, kLane...>) {
     const Register first = a;
     a = shuffle<(2 * kLane)...>(first, b);
     b = shuffle<(2 * kLane + 1)...>(first, b);
   }
 
   template <int... kLane>
-  static QDELTA_INLINE void interleave(Vec& a, Vec& b, std::integer_sequence<int, kLane...>) {
+  static QDELTA_CPU_INLINE void interleave(Vec& a, Vec& b, std::integer_sequence<int, kLane...>) {
     const Register even = a;
     a = shuffle<(kLane % 2 * kLanes + kLane / 2)...>(even, b);
     b = shuffle<(kLane % 2 * kLanes + (kLanes + kLane) / 2)...>(even, b);
@@ -192,8 +203,10 @@ struct Simd {
 
   // xsimd 8 has no shuffle of two vectors.
   template <int... kPick>
-  static QDELTA_INLINE Register shuffle(Register a, Register b) {
-#if defined(__clang__)
+  static QDELTA_CPU_INLINE Register shuffle(Register a, Register b) {
+#if !defined(QDELTA_VECTOR_INSTRUCTIONS)
+    return {(kPick < kLanes ? a : b)[kPick % kLanes]...};
+#elif defined(__clang__)
     return __builtin_shufflevector(a, b, kPick...);
 #else
     return __builtin_shuffle(a, b, decltype(a < b){kPick...});

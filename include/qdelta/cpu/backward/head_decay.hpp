@@ -65,7 +65,7 @@ class ThroughHeadDecay {
           terms = S::fma(S::load(p.d_scores[row] + j), S::load(c.scores[row] + j), terms);
         }
         S::store(spanning_ + j, terms);
-        from_tokens += xsimd::select(S::count_from(j) < Vec(Real(i)), terms, S::zero());
+        from_tokens += lanewise::select(S::count_from(j) < Vec(Real(i)), terms, S::zero());
       }
       d_log_decay[i] = from_state + S::sum(from_tokens);
     }
@@ -91,7 +91,7 @@ class ThroughHeadDecay {
 
   /// dx_i = Γ_i dX̄_i + Σ_{j<i} dM_ij D_ij k_j, and dq_i = Γ_i dQ̄_i + Σ_{j≤i} dP_ij D_ij k_j
   template <int kTokens, int kVectors>
-  QDELTA_INLINE void pairs_tile(Index first, Index d) const {
+  QDELTA_CPU_INLINE void pairs_tile(Index first, Index d) const {
     const Rows<Real> own = products_.d_decayed_pairs.from(2 * first, d);
     const Rows<Real> weights = to_pairs_.from(2 * first);
     const Rows<Real> keys = chunk_.keys.from(0, d);
@@ -111,7 +111,7 @@ class ThroughHeadDecay {
 
   /// dk_j = D_Cj dK̂_j + Σ_{i≥j} dP_ij D_ij q_i + Σ_{i>j} dM_ij D_ij x_i
   template <int kTokens, int kVectors>
-  QDELTA_INLINE void keys_tile(Index first, Index d) const {
+  QDELTA_CPU_INLINE void keys_tile(Index first, Index d) const {
     const Rows<Real> own = products_.d_decayed_keys.from(first, d);
     const Rows<Real> weights = to_keys_.from(2 * first, first);
     const Rows<Real> pairs = chunk_.pairs.from(2 * first, d);

@@ -1,6 +1,8 @@
 // The backward pass over a sequence: recompute its states, then go through it in reverse.
 #pragma once
 
+#include <cmath>
+
 #include "qdelta/cpu/backward/head_sums.hpp"
 #include "qdelta/cpu/backward/recompute.hpp"
 #include "qdelta/cpu/backward/vectors.hpp"
@@ -42,7 +44,7 @@ class BackwardKernel {
     const SavedChunk measured(problem_, width_, one);
     saved_bytes_ = one.used();
     const Index affordable = kKeptStateBytes / (state_size() * Index{sizeof(Real)} + saved_bytes_);
-    const auto balanced = static_cast<Index>(__builtin_sqrt(static_cast<double>(chunks_)));
+    const auto balanced = static_cast<Index>(std::sqrt(static_cast<double>(chunks_)));
     segment_ = max_of(min_of(chunks_, max_of(affordable, balanced)), 1);
     segments_ = ceil_div(chunks_, segment_);
     g_ = arena.take<Real>(state_size());

@@ -167,8 +167,8 @@ class StateProducts {
   }
 
   template <int kRows>
-  QDELTA_INLINE void multiply_rows(const PanelState<S>& state, const PanelState<S>& g, Index d,
-                                   const RunningSums<S>& row_sums) const {
+  QDELTA_CPU_INLINE void multiply_rows(const PanelState<S>& state, const PanelState<S>& g, Index d,
+                                       const RunningSums<S>& row_sums) const {
     Tile<S, kRows, 1> sums;
     for (Index column = 0; column < width_; column += kPanel) {
       const Real* a = state.panel(column)[d];
