@@ -6,7 +6,7 @@ if(QDELTA_SANITIZE OR CMAKE_CROSSCOMPILING)
   return()
 endif()
 
-set(ways add_subdirectory fetch_content plain_compiler)
+set(ways add_subdirectory fetch_content plain_compiler single_header nvcc conan)
 if(QDELTA_INSTALL)
   list(APPEND ways find_package)
   if(QDELTA_C_LIBRARY)

@@ -66,6 +66,57 @@ function(use_plain_compiler)
   run(./plain)
 endfunction()
 
+# With no exceptions and no compiler extensions either.
+function(use_single_header)
+  run(${CMAKE_COMMAND} -DOUTPUT=${work}/single/qdelta.hpp -P ${SOURCE}/cmake/single_header.cmake)
+  run(${CXX} -std=c++20 ${warnings} -pedantic -fno-exceptions -DQDELTA_PORTABLE -Isingle
+    -isystem ${EIGEN} ${CMAKE_CURRENT_LIST_DIR}/standard_only.cpp -o standard_only)
+  run(./standard_only)
+
+  set(message "chunk: expected 0 or more, got -1")
+  execute_process(COMMAND ${work}/standard_only handler RESULT_VARIABLE status OUTPUT_VARIABLE text)
+  if(NOT status EQUAL 3 OR NOT text STREQUAL "${message}\n")
+    message(FATAL_ERROR "With a handler, it ended with ${status} and printed: ${text}")
+  endif()
+  execute_process(COMMAND ${work}/standard_only default WORKING_DIRECTORY ${work}
+    RESULT_VARIABLE status ERROR_VARIABLE text)
+  if(NOT status MATCHES "[Aa]bort" OR NOT text STREQUAL "qdelta: ${message}\n")
+    message(FATAL_ERROR "With no handler, it ended with ${status} and printed: ${text}")
+  endif()
+endfunction()
+
+# Without Eigen, which qdelta/cpu.hpp does not need.
+function(use_nvcc)
+  find_program(nvcc nvcc)
+  if(NOT nvcc)
+    message("Skipped: there is no nvcc")
+    return()
+  endif()
+  run(${nvcc} -std=c++20 -arch=sm_80 -Werror=all-warnings -I${SOURCE}/include -I${XSIMD}
+    ${CMAKE_CURRENT_LIST_DIR}/cpu_beside_gpu.cu -o cpu_beside_gpu)
+  run(./cpu_beside_gpu)
+endfunction()
+
+# In a cache of its own and with no remote, so the installed Eigen and xsimd stand in for Conan's.
+function(use_conan)
+  find_program(conan conan)
+  if(NOT conan)
+    message("Skipped: there is no conan")
+    return()
+  endif()
+  set(ENV{CONAN_HOME} ${work}/conan)
+  set(ENV{CXX} ${CXX})
+  set(options --no-remote --settings=compiler.cppstd=20)
+  run(${conan} profile detect)
+  set(stand_in ${conan} create ${CMAKE_CURRENT_LIST_DIR}/conan_stand_in.py ${options})
+  run(${stand_in} --name=eigen --version=3.4.0 --conf=user.stand_in:folder=${EIGEN}/Eigen)
+  run(${stand_in} --name=xsimd --version=8.1.0 --conf=user.stand_in:folder=${XSIMD}/xsimd)
+  run(${conan} create ${SOURCE} ${options})
+  run(${conan} install --requires=qdelta/[*] ${options} --generator=CMakeDeps --output-folder=found)
+  build_and_run_consumer(-DCMAKE_PREFIX_PATH=${work}/found -DCMAKE_BUILD_TYPE=Release
+    -DCMAKE_CXX_FLAGS_RELEASE=)
+endfunction()
+
 function(use_c_library)
   install_qdelta()
   file(COPY ${SOURCE}/examples/c/prefill_then_decode.c DESTINATION ${work}/c_consumer)

@@ -113,6 +113,8 @@ TEST_CASE("the defaults of tensors and states") {
   static_assert(std::derived_from<CudaError, std::runtime_error>);
   static_assert(std::constructible_from<Error, std::string, std::string, std::string>);
   PIN_CALL(std::string, error.argument());
+  static_assert(std::same_as<ErrorHandler, void (*)(const Error&)>);
+  PIN_CALL(ErrorHandler, set_error_handler(nullptr));
 }
 
 [[maybe_unused]] void pin_views(float* pointer, const bf16* constant, std::vector<float>& vector,

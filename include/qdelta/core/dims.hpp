@@ -19,7 +19,7 @@ class Dims {
   Dims(std::initializer_list<Index> values) : Dims(std::span(values.begin(), values.size())) {}
   explicit Dims(std::span<const Index> values) {
     if (values.size() > kMaxRank) {
-      throw Error("shape", "at most 5 axes", std::to_string(values.size()));
+      QDELTA_FAIL("shape", "at most 5 axes", std::to_string(values.size()));
     }
     for (const Index value : values) values_[rank_++] = value;
   }
@@ -65,10 +65,10 @@ inline Index element_count(const Dims& shape) {
   Index bytes = 8;
   bool empty = false;
   for (const Index size : shape) {
-    if (size < 0) throw Error("shape", "no negative size", to_string(shape));
+    if (size < 0) QDELTA_FAIL("shape", "no negative size", to_string(shape));
     empty = empty || size == 0;
     if (multiply_overflows(bytes, max_of(size, 1))) {
-      throw Error("shape", "fewer than 2^60 elements", to_string(shape));
+      QDELTA_FAIL("shape", "fewer than 2^60 elements", to_string(shape));
     }
   }
   return empty ? 0 : bytes / 8;

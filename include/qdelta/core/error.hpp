@@ -1,6 +1,9 @@
-// The exception for bad arguments.
+// The error for bad arguments. It is thrown or, in a build without exceptions, goes to a handler.
 #pragma once
 
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -64,4 +67,33 @@ class Error : public std::invalid_argument {
   std::shared_ptr<const Parts> parts_;  ///< shared, so that copying an exception cannot throw
 };
 
+/// It should end the program. If it returns, the message is printed to standard
+/// error and the program aborts, as it does with no handler.
+using ErrorHandler = void (*)(const Error&);
+
+namespace detail {
+
+inline std::atomic<ErrorHandler> error_handler{nullptr};
+
+[[noreturn]] inline void handle_and_abort(const Error& error) {
+  if (const ErrorHandler handler = error_handler.load()) handler(error);
+  std::fprintf(stderr, "qdelta: %s\n", error.what());
+  std::abort();
+}
+
+}  // namespace detail
+
+/// Sets the handler for all threads, and returns the one before. A build with exceptions throws
+/// instead, and never calls it.
+inline ErrorHandler set_error_handler(ErrorHandler handler) {
+  return detail::error_handler.exchange(handler);
+}
+
 }  // namespace qdelta
+
+// Takes the arguments of `Error`, and does not return.
+#ifdef __cpp_exceptions
+#define QDELTA_FAIL(...) throw ::qdelta::Error(__VA_ARGS__)
+#else
+#define QDELTA_FAIL(...) ::qdelta::detail::handle_and_abort(::qdelta::Error(__VA_ARGS__))
+#endif

@@ -32,7 +32,7 @@ struct NamedRule {
   void operator()(Where&& executor, Inputs in, const States& states, const MutableView& out,
                   const Options& options = {}) const {
     if (in.rule != Rule::automatic && in.rule != kRule) {
-      throw Error("rule", name_of(kRule), name_of(in.rule));
+      QDELTA_FAIL("rule", name_of(kRule), name_of(in.rule));
     }
     in.rule = kRule;
     qdelta::forward(executor, in, states, out, options);

@@ -16,15 +16,15 @@ inline std::string entry(const View& indices, Index at) {
 /// Bounds start at 0, never fall, and end at `tokens` or before.
 inline void require_bounds(const View& cu_seqlens, Index tokens) {
   const Index last = cu_seqlens.shape[0] - 1;
-  if (index_at(cu_seqlens, 0) != 0) throw Error("cu_seqlens", "0 first", entry(cu_seqlens, 0));
+  if (index_at(cu_seqlens, 0) != 0) QDELTA_FAIL("cu_seqlens", "0 first", entry(cu_seqlens, 0));
   for (Index n = 1; n <= last; ++n) {
     if (index_at(cu_seqlens, n) < index_at(cu_seqlens, n - 1)) {
-      throw Error("cu_seqlens", "bounds that never decrease",
+      QDELTA_FAIL("cu_seqlens", "bounds that never decrease",
                   entry(cu_seqlens, n) + " after " + entry(cu_seqlens, n - 1));
     }
   }
   if (index_at(cu_seqlens, last) > tokens) {
-    throw Error("cu_seqlens", "at most T = " + std::to_string(tokens) + " last",
+    QDELTA_FAIL("cu_seqlens", "at most T = " + std::to_string(tokens) + " last",
                 entry(cu_seqlens, last));
   }
 }
@@ -33,7 +33,7 @@ inline void require_bounds(const View& cu_seqlens, Index tokens) {
 [[noreturn]] inline void refuse_slot(const char* name, const std::string& expected, Index slot,
                                      Index n, Index m = -1) {
   const std::string at = m < 0 ? std::to_string(n) : to_string(Dims{n, m});
-  throw Error(name, expected, std::to_string(slot) + " at index " + at);
+  QDELTA_FAIL(name, expected, std::to_string(slot) + " at index " + at);
 }
 
 [[noreturn]] inline void refuse_past_pool(const char* name, Index size, Index slot, Index n,
@@ -67,7 +67,7 @@ inline void require_in_range(const Problem& p) {
     }
     if (p.commit && index_at(p.commit, n) != p.committed(n)) {
       const Index length = p.sequence(n).length();
-      throw Error("commit", "0 to the sequence's length, " + std::to_string(length),
+      QDELTA_FAIL("commit", "0 to the sequence's length, " + std::to_string(length),
                   entry(p.commit, n));
     }
   }
@@ -123,7 +123,7 @@ inline void require_no_conflict(const Problem& p, bool in_place) {
   for (Index first = 0; first < p.pool_size();) {
     WrittenRows written(first, p.pool_size());
     for (Index n = 0; n < sequences; ++n) {
-      if (!written.add(p.final_slot(n))) throw Error("slots", kOnce, "again " + entry(p.slots, n));
+      if (!written.add(p.final_slot(n))) QDELTA_FAIL("slots", kOnce, "again " + entry(p.slots, n));
     }
     for (Index n = 0; p.snapshot_slots && n < sequences; ++n) {
       for (Index m = 0, count = snapshot_slot_count(p, n); m < count; ++m) {

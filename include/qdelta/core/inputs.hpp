@@ -97,7 +97,7 @@ struct Inputs {
     require_four_axes("k", k, "[B, T, Hk, K]");
     require_four_axes("v", v, "[B, T, Hv, V]");
     if (cu_seqlens && (cu_seqlens.rank() != 1 || cu_seqlens.shape[0] < 1)) {
-      throw Error("cu_seqlens", "[N + 1]", to_string(cu_seqlens.shape));
+      QDELTA_FAIL("cu_seqlens", "[N + 1]", to_string(cu_seqlens.shape));
     }
     return {.batch = q.shape[0],
             .tokens = q.shape[1],
@@ -111,7 +111,7 @@ struct Inputs {
 
   /// Tokens [begin, end) of every row of the batch. Not for packed sequences.
   [[nodiscard]] Inputs tokens(Index begin, Index end) const {
-    if (cu_seqlens) throw Error("cu_seqlens", "none, to cut tokens", to_string(cu_seqlens.shape));
+    if (cu_seqlens) QDELTA_FAIL("cu_seqlens", "none, to cut tokens", to_string(cu_seqlens.shape));
     struct {
       Inputs inputs;
     } part{*this};
@@ -125,7 +125,7 @@ struct Inputs {
 
  private:
   static void require_four_axes(const char* name, const View& tensor, const char* expected) {
-    if (tensor.rank() != 4) throw Error(name, expected, tensor ? to_string(tensor.shape) : "none");
+    if (tensor.rank() != 4) QDELTA_FAIL(name, expected, tensor ? to_string(tensor.shape) : "none");
   }
 };
 

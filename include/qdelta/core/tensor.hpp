@@ -30,14 +30,14 @@ void for_each_offset(const Dims& shape, const Dims& a, const Dims& b, Visit&& vi
 }
 
 inline void require_host(const char* name, const View& tensor) {
-  if (tensor.device != Device::cpu) throw Error(name, "host memory", "CUDA memory");
+  if (tensor.device != Device::cpu) QDELTA_FAIL(name, "host memory", "CUDA memory");
 }
 
 }  // namespace detail
 
 /// Copies between host views of one shape that do not overlap, converting the type.
 inline void copy(const View& from, const MutableView& to) {
-  if (from.shape != to.shape) throw Error("to", to_string(from.shape), to_string(to.shape));
+  if (from.shape != to.shape) QDELTA_FAIL("to", to_string(from.shape), to_string(to.shape));
   detail::require_host("from", from);
   detail::require_host("to", to);
   if (from.size() == 0) return;
@@ -100,7 +100,7 @@ class Tensor {
  private:
   template <class T>
   [[nodiscard]] std::size_t count_of() const {
-    if (dtype_of<T> != dtype_) throw Error("T", name_of(dtype_), name_of(dtype_of<T>));
+    if (dtype_of<T> != dtype_) QDELTA_FAIL("T", name_of(dtype_), name_of(dtype_of<T>));
     return static_cast<std::size_t>(size());
   }
 

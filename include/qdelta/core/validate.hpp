@@ -24,17 +24,17 @@ struct CallTensors {
 inline void require_heads(const Inputs& in, const Shape& s) {
   for (const Named& argument : {Named{"q", in.q}, Named{"k", in.k}, Named{"v", in.v}}) {
     if (argument.tensor.shape[2] < 1 || argument.tensor.shape[3] < 1) {
-      throw Error(argument.name, "at least one head, of size 1 or more", describe(argument.tensor));
+      QDELTA_FAIL(argument.name, "at least one head, of size 1 or more", describe(argument.tensor));
     }
   }
   require_shape({"k", in.k}, "[B, T, Hk, K]", {s.batch, s.tokens, s.key_heads, s.key_dim});
   require_shape({"v", in.v}, "[B, T, Hv, V]", {s.batch, s.tokens, s.value_heads, s.value_dim});
   const auto value_heads = [&] { return "v's " + std::to_string(s.value_heads); };
   if (s.value_heads % s.key_heads != 0) {
-    throw Error("k", "a number of heads that divides " + value_heads(), describe(in.k));
+    QDELTA_FAIL("k", "a number of heads that divides " + value_heads(), describe(in.k));
   }
   if (s.value_heads % s.query_heads != 0 && s.query_heads % s.value_heads != 0) {
-    throw Error("q", "a number of heads that divides or is a multiple of " + value_heads(),
+    QDELTA_FAIL("q", "a number of heads that divides or is a multiple of " + value_heads(),
                 describe(in.q));
   }
   if (in.x) {
@@ -62,7 +62,7 @@ inline Problem validate_call(const CallTensors& call, const Options& options, De
   if (options.batch_invariant && options.method == Method::automatic) {
     problem.options.method = Method::chunked;
   }
-  if (options.chunk < 0) throw Error("chunk", "0 or more", std::to_string(options.chunk));
+  if (options.chunk < 0) QDELTA_FAIL("chunk", "0 or more", std::to_string(options.chunk));
   tensor_table([&]<class Field>(const Argument& argument, auto in_call, Field in_problem) {
     if (!in_call(call)) return;
     admit(problem, argument, in_call(call), options, device);
@@ -73,10 +73,10 @@ inline Problem validate_call(const CallTensors& call, const Options& options, De
 
   problem.scale = in.scale.value_or(1.0 / std::sqrt(static_cast<double>(problem.shape.key_dim)));
   if (!std::isfinite(problem.scale)) {
-    throw Error("scale", "a finite number", std::to_string(problem.scale));
+    QDELTA_FAIL("scale", "a finite number", std::to_string(problem.scale));
   }
   if (in.cu_seqlens) {
-    if (problem.shape.batch != 1) throw Error("cu_seqlens", "B = 1", "q of " + describe(in.q));
+    if (problem.shape.batch != 1) QDELTA_FAIL("cu_seqlens", "B = 1", "q of " + describe(in.q));
     if (device == Device::cpu) require_bounds(in.cu_seqlens, problem.shape.tokens);
   }
   set_states(problem, call.states, device);

@@ -23,7 +23,7 @@ inline NamedGate given_form(std::initializer_list<NamedGate> forms) {
   for (const NamedGate& form : forms) {
     if (!form.gate || &form == chosen) continue;
     if (chosen->gate) {
-      throw Error(form.name, Phrase{"none beside ", chosen->name},
+      QDELTA_FAIL(form.name, Phrase{"none beside ", chosen->name},
                   Phrase{describe(form.gate.values)});
     }
     chosen = &form;
@@ -78,20 +78,20 @@ inline Gate decay_gate(const NamedGate& form, const RawGates& raw, const Shape& 
 
 inline void require_gate_options(const RawGates& raw) {
   if (raw.beta_max != 1.0 && !raw.beta_logit) {
-    throw Error("raw.beta_max", Phrase{"1 without ", "raw.beta_logit"},
+    QDELTA_FAIL("raw.beta_max", Phrase{"1 without ", "raw.beta_logit"},
                 Phrase{std::to_string(raw.beta_max)});
   }
   if (!std::isfinite(raw.beta_max)) {
-    throw Error("raw.beta_max", "a finite number", std::to_string(raw.beta_max));
+    QDELTA_FAIL("raw.beta_max", "a finite number", std::to_string(raw.beta_max));
   }
   if (!raw.lower_bound) return;
   const double bound = *raw.lower_bound;
   if (!raw.a) {
-    throw Error("raw.lower_bound", Phrase{"none, because ", "raw.a", " is not given"},
+    QDELTA_FAIL("raw.lower_bound", Phrase{"none, because ", "raw.a", " is not given"},
                 Phrase{std::to_string(bound)});
   }
   if (!std::isfinite(bound) || bound >= 0) {
-    throw Error("raw.lower_bound", "a finite, negative number", std::to_string(bound));
+    QDELTA_FAIL("raw.lower_bound", "a finite, negative number", std::to_string(bound));
   }
 }
 
@@ -105,7 +105,7 @@ inline XKind x_kind_of(const Inputs& in, const Shape& s, const Named& decay, con
   }
   const auto require_given = [&](const Named& gate) {
     if (gate.tensor) return;
-    throw Error(gate.name,
+    QDELTA_FAIL(gate.name,
                 "[B, T, Hv] = " + to_string(Dims{s.batch, s.tokens, s.value_heads}) +
                     " for the rule " + name_of(rule),
                 "none");
@@ -121,7 +121,7 @@ inline XKind x_kind_of(const Inputs& in, const Shape& s, const Named& decay, con
   if (rule != Rule::qdelta) return rule == Rule::linear ? XKind::none : XKind::key;
   require_given(lambda);
   if (s.query_heads > s.value_heads) {
-    throw Error("q",
+    QDELTA_FAIL("q",
                 "at most v's " + std::to_string(s.value_heads) +
                     " heads, because the rule qdelta needs one query for each state",
                 describe(in.q));

@@ -28,12 +28,12 @@ inline void set_pools(Problem& problem, const States& states) {
     if (indices.tensor) require_shape(indices, "[N]", {s.sequences});
   }
   if (states.slots && !states.initial && !states.final) {
-    throw Error("slots", "a pool of states to index", "none");
+    QDELTA_FAIL("slots", "a pool of states to index", "none");
   }
   require_beside({"initial_slots", states.initial_slots}, "initial_state", states.initial);
   require_beside({"commit", states.commit}, "final_state", states.final);
   if (states.padding_slot && !states.slots) {
-    throw Error("padding_slot", Phrase{"none, because ", "slots", " is not given"},
+    QDELTA_FAIL("padding_slot", Phrase{"none, because ", "slots", " is not given"},
                 Phrase{std::to_string(*states.padding_slot)});
   }
   Shape pool = s;
@@ -63,7 +63,7 @@ inline Index longest_known(const Problem& problem, Device device) {
 inline void set_snapshots(Problem& problem, const States& states, Device device) {
   if (!states.snapshots && !states.snapshot_slots) return;
   if (states.snapshot_every < 1) {
-    throw Error("snapshot_every", "1 or more", std::to_string(states.snapshot_every));
+    QDELTA_FAIL("snapshot_every", "1 or more", std::to_string(states.snapshot_every));
   }
   problem.snapshot_every = states.snapshot_every;
   const Index needed = longest_known(problem, device) / states.snapshot_every;

@@ -62,7 +62,7 @@ struct BasicView {
     if (!*this) return {};
     require_axis(axis);
     if (begin < 0 || end < begin || end > shape[axis]) {
-      throw Error("slice", "a range within [0, " + std::to_string(shape[axis]) + "]",
+      QDELTA_FAIL("slice", "a range within [0, " + std::to_string(shape[axis]) + "]",
                   to_string(Dims{begin, end}));
     }
     using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
@@ -77,7 +77,7 @@ struct BasicView {
   /// One entry of an axis, without that axis.
   [[nodiscard]] BasicView select(int axis, Index index) const {
     if (!*this) return {};
-    if (rank() == 1) throw Error("select", "at least 2 axes", to_string(shape));
+    if (rank() == 1) QDELTA_FAIL("select", "at least 2 axes", to_string(shape));
     return {slice(axis, index, index + 1).data, dtype, shape.without(axis), strides.without(axis),
             device};
   }
@@ -97,7 +97,7 @@ struct BasicView {
   [[nodiscard]] BasicView reshaped(const Dims& target) const {
     if (!*this) return {};
     if (detail::element_count(target) != size()) {
-      throw Error("shape", std::to_string(size()) + " elements", to_string(target));
+      QDELTA_FAIL("shape", std::to_string(size()) + " elements", to_string(target));
     }
     BasicView result{data, dtype, target, detail::row_major_strides(target), device};
     if (size() == 0) return result;
@@ -110,7 +110,7 @@ struct BasicView {
         --source;
         if (run == 1) step = strides[source];
         if (shape[source] > 1 && strides[source] != step * run) {
-          throw Error("shape", "one that strides " + to_string(strides) + " can take",
+          QDELTA_FAIL("shape", "one that strides " + to_string(strides) + " can take",
                       to_string(target));
         }
         run *= shape[source];
@@ -128,7 +128,7 @@ struct BasicView {
  private:
   void require_axis(int axis) const {
     if (axis < 0 || axis >= rank()) {
-      throw Error("axis", "0 to " + std::to_string(rank() - 1), std::to_string(axis));
+      QDELTA_FAIL("axis", "0 to " + std::to_string(rank() - 1), std::to_string(axis));
     }
   }
 };
@@ -140,7 +140,7 @@ using MutableView = BasicView<void>;
 template <Element T>
 auto view(T* data, const Dims& shape, const Dims& strides) {
   if (strides.rank() != shape.rank()) {
-    throw Error("strides", "one for each axis of " + to_string(shape), to_string(strides));
+    QDELTA_FAIL("strides", "one for each axis of " + to_string(shape), to_string(strides));
   }
   using Void = std::conditional_t<std::is_const_v<T>, const void, void>;
   return BasicView<Void>{data, dtype_of<T>, shape, strides};

@@ -23,12 +23,12 @@ namespace detail {
 inline void require_workspace(const Workspace& workspace, Index needed) {
   if (needed == 0) return;
   if (workspace.data == nullptr || workspace.bytes < needed) {
-    throw Error("workspace", "at least " + std::to_string(needed) + " bytes",
+    QDELTA_FAIL("workspace", "at least " + std::to_string(needed) + " bytes",
                 workspace.data == nullptr ? "a null pointer" : std::to_string(workspace.bytes));
   }
   const auto excess = reinterpret_cast<std::uintptr_t>(workspace.data) % Workspace::kAlignment;
   if (excess != 0) {
-    throw Error("workspace", "a pointer aligned to 256 bytes",
+    QDELTA_FAIL("workspace", "a pointer aligned to 256 bytes",
                 "one that is " + std::to_string(excess) + " bytes off");
   }
 }

@@ -41,9 +41,9 @@ class BasicCpu {
   /// Later calls run on the host's pool, which has `threads` threads. `{}` goes back to OpenMP.
   void set_parallel_for(const ParallelFor& parallel_for, int threads) {
     if (parallel_for && threads < 1) {
-      throw Error("threads", "the size of the pool behind parallel_for", std::to_string(threads));
+      QDELTA_FAIL("threads", "the size of the pool behind parallel_for", std::to_string(threads));
     }
-    if (threads < 0) throw Error("threads", "0 or more", std::to_string(threads));
+    if (threads < 0) QDELTA_FAIL("threads", "0 or more", std::to_string(threads));
     host_pool_ = parallel_for;
     threads_ = threads;
   }

@@ -30,9 +30,9 @@ class CpuThread {
 
   CpuThread(const Kernels& kernels, int index, int count, const Workspace& workspace)
       : kernels_(kernels), index_(index), count_(count), workspace_(workspace) {
-    if (count < 1) throw Error("threads", "1 or more", std::to_string(count));
+    if (count < 1) QDELTA_FAIL("threads", "1 or more", std::to_string(count));
     if (index < 0 || index >= count) {
-      throw Error("thread", "0 to " + std::to_string(count - 1), std::to_string(index));
+      QDELTA_FAIL("thread", "0 to " + std::to_string(count - 1), std::to_string(index));
     }
   }
 

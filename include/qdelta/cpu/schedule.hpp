@@ -36,12 +36,19 @@ void run_on_host_pool(const ParallelFor& host, TaskQueues<Job>& queues) {
 template <class Job>
 void run_on_new_threads(const TaskQueues<Job>& queues) {
   std::vector<std::thread> workers;
-  try {
+  const auto start_workers = [&] {
     for (int thread = 1; thread < queues.threads(); ++thread) {
       workers.emplace_back([&queues, thread] { queues.serve_timed(thread); });
     }
+  };
+#ifdef __cpp_exceptions
+  try {
+    start_workers();
   } catch (const std::exception&) {
   }
+#else
+  start_workers();
+#endif
   queues.serve_timed(0);
   for (std::thread& worker : workers) worker.join();
 }

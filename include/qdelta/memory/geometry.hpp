@@ -44,7 +44,7 @@ enum class Side : std::uint8_t {
 class Subspace {
  public:
   Subspace(std::span<const Matrix> edits, Index rank, Side side = Side::values) : side_(side) {
-    if (edits.empty()) throw Error("edits", "at least one", "none");
+    if (edits.empty()) QDELTA_FAIL("edits", "at least one", "none");
     size_ = {edits[0].rows(), edits[0].cols()};
     const Matrix first = as_columns(edits[0]);
     detail::require_index("rank", rank, first.rows() + 1);
@@ -53,7 +53,7 @@ class Subspace {
       detail::require_size("edits", edit, size_);
       columns.middleCols(first.cols() * at++, first.cols()) = as_columns(edit);
     }
-    if (!columns.allFinite()) throw Error("edits", "finite numbers", "NaN or infinity");
+    if (!columns.allFinite()) QDELTA_FAIL("edits", "finite numbers", "NaN or infinity");
     basis_ = strongest(columns, rank);
   }
 

@@ -29,7 +29,7 @@ class Head {
     detail::require_index("sequence", place.sequence, problem.shape.sequences);
     detail::require_index("head", place.head, problem.shape.value_heads);
     const detail::Sequence sequence = problem.sequence(place.sequence);
-    if (sequence.slot < 0) throw Error("sequence", "one with a state", "padding");
+    if (sequence.slot < 0) QDELTA_FAIL("sequence", "one with a state", "padding");
     tokens_ = detail::gather_head(problem, sequence, place.head);
     initial_ = detail::gather_state(problem, problem.initial, problem.initial_slot(place.sequence),
                                     place.head);
@@ -163,7 +163,7 @@ class Head {
   void turn_keys(const Span& tokens, const Vector& toward, double amount = 1) {
     detail::require_span("tokens", tokens, length());
     detail::require_size("toward", toward, {initial_.rows(), 1});
-    if (!(amount >= 0 && amount <= 1)) throw Error("amount", "0 to 1", std::to_string(amount));
+    if (!(amount >= 0 && amount <= 1)) QDELTA_FAIL("amount", "0 to 1", std::to_string(amount));
     const Vector target = detail::direction_of("toward", toward);
     if (amount == 0) return;
     const Matrix before = tokens_.k.middleRows(tokens.begin, tokens.size());
@@ -247,7 +247,7 @@ class Head {
     const double along = key.dot(target);
     const Vector across = key - along * target;
     if (amount < 1 && along < 0 && across.norm() <= 1e-12 * -along) {
-      throw Error("toward", "a direction that spans a plane with each key", "the opposite of one");
+      QDELTA_FAIL("toward", "a direction that spans a plane with each key", "the opposite of one");
     }
     const double left = (1 - amount) * std::atan2(across.norm(), along);
     return key.norm() * (std::cos(left) * target + std::sin(left) * across.normalized());

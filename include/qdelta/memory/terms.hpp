@@ -46,25 +46,25 @@ namespace detail {
 
 inline void require_index(const char* name, Index index, Index count) {
   if (index >= 0 && index < count) return;
-  throw Error(name, count > 0 ? "0 to " + std::to_string(count - 1) : "none, as there are none",
+  QDELTA_FAIL(name, count > 0 ? "0 to " + std::to_string(count - 1) : "none, as there are none",
               std::to_string(index));
 }
 
 inline void require_span(const char* name, const memory::Span& span, Index length) {
   if (span.begin >= 0 && span.begin <= span.end && span.end <= length) return;
-  throw Error(name, "a span within [0, " + std::to_string(length) + ")",
+  QDELTA_FAIL(name, "a span within [0, " + std::to_string(length) + ")",
               "[" + std::to_string(span.begin) + ", " + std::to_string(span.end) + ")");
 }
 
 inline void require_size(const char* name, const memory::Matrix& matrix, const Dims& expected) {
   const Dims size{matrix.rows(), matrix.cols()};
-  if (size != expected) throw Error(name, to_string(expected), to_string(size));
+  if (size != expected) QDELTA_FAIL(name, to_string(expected), to_string(size));
 }
 
 /// `along`, with a norm of 1.
 inline memory::Matrix direction_of(const char* name, const memory::Matrix& along) {
-  if (!along.allFinite()) throw Error(name, "finite numbers", "NaN or infinity");
-  if (along.isZero(0)) throw Error(name, "a direction", "zeros");
+  if (!along.allFinite()) QDELTA_FAIL(name, "finite numbers", "NaN or infinity");
+  if (along.isZero(0)) QDELTA_FAIL(name, "a direction", "zeros");
   return (along / along.cwiseAbs().maxCoeff()).normalized();
 }
 

@@ -12,7 +12,7 @@ namespace qdelta::detail {
 template <class Scalar, class Step>
 reference::Matrix<Scalar> by_chunks(const reference::Head<Scalar>& head, Index size,
                                     const Step& step) {
-  if (size < 1) throw Error("chunk", "1 or more", std::to_string(size));
+  if (size < 1) QDELTA_FAIL("chunk", "1 or more", std::to_string(size));
   reference::Matrix<Scalar> out(head.length(), head.v.cols());
   for (Index begin = 0, count = 0; begin < head.length(); begin += count) {
     count = min_of(size, head.length() - begin);

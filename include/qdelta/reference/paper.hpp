@@ -52,12 +52,12 @@ PaperChunk<Scalar> paper_chunk(const Head<Scalar>& head, const Matrix<Scalar>& s
                                const Misprints& misprints = {}) {
   using M = Matrix<Scalar>;
   const Index count = head.length();
-  if (count < 1) throw Error("head", "at least one token", "none");
+  if (count < 1) QDELTA_FAIL("head", "at least one token", "none");
   if (head.alpha != head.alpha.col(0).replicate(1, head.alpha.cols())) {
-    throw Error("alpha", "one decay per head", "one per key");
+    QDELTA_FAIL("alpha", "one decay per head", "one per key");
   }
   if (misprints.untransposed_state && state.rows() != state.cols()) {
-    throw Error("state", "K = V, or Eq. 26 as printed has no meaning",
+    QDELTA_FAIL("state", "K = V, or Eq. 26 as printed has no meaning",
                 std::to_string(state.rows()) + " × " + std::to_string(state.cols()));
   }
   PaperChunk<Scalar> c;

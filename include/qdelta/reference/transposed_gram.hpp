@@ -57,7 +57,7 @@ struct TransposedGram {
  private:
   static void require_chunks(const detail::Problem& problem) {
     if (problem.options.method == Method::recurrent) {
-      throw Error("method", "auto or chunked, because K Xᵀ is a chunk formula", "recurrent");
+      QDELTA_FAIL("method", "auto or chunked, because K Xᵀ is a chunk formula", "recurrent");
     }
     constexpr const char* kReason = "K Xᵀ has no state inside a chunk";
     detail::require_absent({"snapshot_slots", problem.snapshot_slots}, kReason);

@@ -34,7 +34,7 @@ struct batch {
   register_type lanes;
 
   batch() = default;
-  explicit batch(Real value) { lanes.fill(value); }
+  batch(Real value) { lanes.fill(value); }
   batch(const register_type& values) : lanes(values) {}
   operator register_type() const { return lanes; }
 

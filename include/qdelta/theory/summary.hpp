@@ -75,7 +75,7 @@ inline void count_steps(const Trace& trace, Index first, Index last, TraceSummar
 inline TraceSummary summarize(const Trace& trace, std::optional<Index> head = {}) {
   const Index heads = trace.beta_a.shape()[2];
   if (head && (*head < 0 || *head >= heads)) {
-    throw Error("head", "0 to " + std::to_string(heads - 1), std::to_string(*head));
+    QDELTA_FAIL("head", "0 to " + std::to_string(heads - 1), std::to_string(*head));
   }
   const Index first = head.value_or(0);
   const Index last = head ? first + 1 : heads;

@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.21)
 project(consumer CXX)
 
-if(WAY STREQUAL "find_package")
+if(WAY MATCHES "find_package|conan")
   find_package(qdelta 0.1 REQUIRED)
 else()
   if(WAY STREQUAL "add_subdirectory")
@@ -30,6 +30,10 @@ add_executable(consumer main.cpp example.cpp)
 target_link_libraries(consumer PRIVATE qdelta::qdelta)
 
 find_package(OpenMP COMPONENTS CXX)
+if(WAY STREQUAL "conan")  # Conan leaves the standard and OpenMP to the project
+  target_compile_features(consumer PRIVATE cxx_std_20)
+  target_link_libraries(consumer PRIVATE $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+endif()
 if(OpenMP_CXX_FOUND)
   target_compile_definitions(consumer PRIVATE EXPECT_OPENMP)
 endif()
