@@ -72,7 +72,7 @@ Case case_for(const Bug& bug, DType type, Random& random, std::string& words) {
     recipe.query_heads = queries ? 4 : 2;
     recipe.value_heads = queries ? 2 : 4;
   }
-  if (needs(bug, 'l')) recipe.tokens |= 1;
+  if (needs(bug, 'l')) recipe.tokens |= 3;  // a tail of one token could be a stale state
   if (needs(bug, 'p') || !recipe.lengths.empty()) recipe.lengths = {9, recipe.tokens, 0, 5};
   if (needs(bug, 'x')) recipe.x_heads = recipe.key_heads;
   if (needs(bug, 'n') || needs(bug, 'u') || needs(bug, 'x')) recipe.l2norm = false;
