@@ -9,6 +9,7 @@ mkdir -p "${1:?usage: docs/site/build.sh BUILD_DIR}/docs"
 out=$(cd "$1/docs" && pwd)
 python=$out/venv/bin/python
 cd "$root"
+unset PYTHONPATH # Another copy of qdelta there would be read in place of the sources.
 
 if ! cmp -s pyproject.toml "$out/venv/installed.toml"; then
   "${PYTHON:-python3}" -m venv "$out/venv"
