@@ -27,6 +27,7 @@ toc_object_entries_show_parents = "hide"
 
 breathe_default_members = ("members", "undoc-members")
 breathe_domain_by_extension = {"h": "c"}
+breathe_show_include = False  # users include the top-level headers
 suppress_warnings = ["duplicate_declaration.cpp"]  # each C++ page opens the namespace qdelta
 
 # AutoAPI reads the package without importing it, so the site needs neither a compiler nor torch.
