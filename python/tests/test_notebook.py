@@ -1,11 +1,28 @@
-"""docs/tutorial/tutorial.ipynb, in a Jupyter kernel."""
+"""docs/tutorial/tutorial.ipynb, cell by cell in IPython."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 NOTEBOOK = Path(__file__).parents[2] / "docs" / "tutorial" / "tutorial.ipynb"
+
+# Without a Jupyter kernel, because nbclient sometimes hangs on cells that show widgets.
+RUN_CELLS = """
+import json, sys
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
+
+shell = InteractiveShell.instance()
+shown = 0
+for cell in json.load(sys.stdin):
+    with capture_output(stdout=False, stderr=False) as captured:
+        shell.run_cell(cell).raise_error()
+    shown += any("image/png" in output.data for output in captured.outputs)
+print(shown)
+"""
 
 # `interact` shows an exception without raising it, so each plot is also called directly. Its data
 # are compared and not its pixels, because a title alone may change with a gate.
@@ -39,23 +56,16 @@ def test_the_notebook_is_stored_without_outputs():
 
 
 def test_the_notebook_runs_and_its_plots_respond_to_every_gate(monkeypatch, tmp_path):
-    nbclient, nbformat, *_ = (
-        pytest.importorskip(name, reason=f"the notebook needs {name}, from the dev group")
-        for name in ("nbclient", "nbformat", "ipykernel", "ipywidgets")
-    )
-    # So that the user's own kernels and profile play no part, and are left alone.
-    monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path))
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    monkeypatch.delenv("MPLBACKEND", raising=False)
-    notebook = nbformat.read(NOTEBOOK, as_version=4)
-    plots = sum(cell.source.count("@sliders") for cell in notebook.cells)
-    notebook.cells.append(nbformat.v4.new_code_cell(MOVE_EVERY_SLIDER))
+    pytest.importorskip("ipywidgets", reason="the notebook needs ipywidgets, from the dev group")
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))  # the user's own profile is left alone
+    monkeypatch.setenv("MPLBACKEND", "module://matplotlib_inline.backend_inline")
+    notebook = json.loads(NOTEBOOK.read_text("utf-8"))
+    cells = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
 
-    nbclient.NotebookClient(notebook, startup_timeout=600).execute()
+    script = json.dumps([*cells, MOVE_EVERY_SLIDER])
+    command = [sys.executable, "-X", "utf8", "-c", RUN_CELLS]
+    run = subprocess.run(command, input=script, capture_output=True, encoding="utf-8", check=False)
 
-    [widgets] = notebook.metadata.widgets.values()
-    shown = [
-        out for widget in widgets["state"].values() for out in widget["state"].get("outputs", [])
-    ]
-    assert ["image/png" in output.get("data", {}) for output in shown] == [True] * plots, shown
-    assert int(notebook.cells[-1].outputs[-1].text) == plots > 0
+    assert run.returncode == 0, run.stdout + run.stderr
+    responding, shown = map(int, run.stdout.split()[-2:])
+    assert responding == shown == "".join(cells).count("@sliders") > 0
