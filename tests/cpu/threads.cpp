@@ -158,7 +158,15 @@ TEST_CASE("the caller works alone after teams lose time, but not for waking one"
   CHECK(alone_after(3) == 0);  // the team was asleep
   CHECK(alone_after(-100) == 0);
   CHECK(alone_after(8) == 0);  // within what was gained
-  CHECK(alone_after(4) == 16 * (2 + 3));
+  CHECK(alone_after(4) == 2 + 3);
+
+  for (const int multiple : {2, 4, 8, 16, 16}) {
+    alone_after(0);
+    CHECK(alone_after(1) == multiple);
+  }
+  alone_after(0);
+  alone_after(-10);  // the cores are free again
+  CHECK(alone_after(11) == 1);
 }
 
 TEST_CASE("calls run side by side, each on its own executor") {

@@ -10,6 +10,8 @@ namespace qdelta::detail::cpu {
 
 /// A team ends only when all its threads have had a core, which takes milliseconds on a busy
 /// machine. When teams have been slower than a single thread, the caller works alone for a while.
+/// One stall should cost a large team little, so that while starts short and grows as losses
+/// repeat.
 class Backoff {
  public:
   [[nodiscard]] Clock::time_point alone_until() const { return alone_until_; }
@@ -25,14 +27,17 @@ class Backoff {
       return;
     }
     balance_ = std::min<Clock::duration>(balance_ - lost, milliseconds(kMostMillisecondsOfCredit));
+    if (balance_ == milliseconds(kMostMillisecondsOfCredit)) alone_per_time_lost_ = 1;
     if (balance_ >= Clock::duration{}) return;
     awake_ = false;
-    alone_until_ = end + std::min<Clock::duration>(kAlonePerTimeLost * (waking_ - balance_),
+    alone_until_ = end + std::min<Clock::duration>(alone_per_time_lost_ * (waking_ - balance_),
                                                    milliseconds(kMostMillisecondsAlone));
+    alone_per_time_lost_ = min_of(2 * alone_per_time_lost_, kMostAlonePerTimeLost);
   }
 
  private:
   bool awake_ = false;
+  Index alone_per_time_lost_ = 1;
   Clock::duration waking_{};
   Clock::duration balance_{};  ///< the time gained since then
   Clock::time_point alone_until_;

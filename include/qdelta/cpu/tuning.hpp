@@ -34,8 +34,9 @@ inline constexpr Index kSharedWorkInColumns = 16;
 inline constexpr Index kStateCostInTokens = 4;
 /// State elements times tokens that make another thread worth waking.
 inline constexpr double kWorkPerThread = 32768;
-/// When threads have lost time waiting for cores, the caller works alone for this multiple of it.
-inline constexpr Index kAlonePerTimeLost = 16;
+/// When threads have lost time waiting for cores, the caller works alone for up to this multiple
+/// of it.
+inline constexpr Index kMostAlonePerTimeLost = 16;
 inline constexpr Index kMostMillisecondsAlone = 200;
 /// Time that teams have gained makes up for later losses, up to this much.
 inline constexpr Index kMostMillisecondsOfCredit = 10;
