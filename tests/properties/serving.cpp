@@ -1,5 +1,6 @@
 // What a serving engine needs: state pools, snapshots, speculation, padding and raw gates.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -196,6 +197,31 @@ TEST_CASE("raw gates give what their formulas do") {
     in.raw.beta_max = beta_max;
     trial.check_close(trial.run(c, in), expected(c));
   });
+}
+
+TEST_CASE("a rate of decay may be past the range of a double") {
+  for_each_trial(
+      [](Trial& trial) {
+        trial.recipe.rule = Rule::gdn;
+        trial.recipe.query_heads = trial.recipe.key_heads;
+        if (trial.recipe.decay == Decay::none) trial.recipe.decay = Decay::per_head;
+        Case c = generate(trial.recipe);
+        const bool bounded = trial.random.chance();
+        const auto by_turns = [&](std::array<double, 3> values) {
+          return per_gate(c.log_decay, [&](Index, Index, Index at) { return values[at / 2 % 3]; });
+        };
+        const Tensor a(by_turns({-800, -804, 0}), trial.result_type());
+        Tensor a_log({trial.recipe.value_heads}, trial.result_type());
+        fill(a_log, 800);
+        c.log_decay = bounded ? by_turns({0, 0, -2.5}) : by_turns({-1, -std::exp(-4), -HUGE_VAL});
+
+        Inputs in = c.inputs();
+        in.log_decay = {};
+        in.raw = {.a = a, .a_log = a_log};
+        if (bounded) in.raw.lower_bound = -5;
+        trial.check_close(trial.run(c, in), expected(c));
+      },
+      0.2);
 }
 
 }  // namespace

@@ -36,11 +36,12 @@ struct Gate {
       case GateForm::logit: return Real(ceiling / (1.0 + ::exp(-double{stored})));
       case GateForm::bounded_decay: {
         const double a = stored + (dt_bias ? dt_bias.get(head, key) : 0.0);
-        const double rate = a_log ? ::exp(a_log.get(head)) : 1.0;
+        const double rate = a_log && a != 0 ? ::exp(a_log.get(head)) : 1.0;  // never ∞ · 0
         return Real(lower_bound / (1.0 + ::exp(-rate * a)));
       }
       default: {
         const double a = stored + (dt_bias ? dt_bias.get(head, key) : 0.0);
+        if (a < -40) return Real(-::exp(a_log.get(head) + a));  // softplus is exp here
         const double softplus = (a > 0 ? a : 0.0) + ::log1p(::exp(-::fabs(a)));
         return Real(-::exp(a_log.get(head)) * softplus);
       }

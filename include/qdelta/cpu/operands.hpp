@@ -51,6 +51,14 @@ class Operands {
     const Gate& gate = problem_.log_decay;
     read_plain(gate.values, tokens, head, to);
     if (gate.form == GateForm::plain) return;
+    if (gate.a_log && gate.a_log.get(head) > 40) {  // exp(a_log) or softplus may leave Real's range
+      for (Index t = 0; t < tokens.count; ++t) {
+        for (Index d = 0; d < problem_.shape.key_dim; ++d) {
+          to[t][d] = gate.at<Real>(tokens.row, tokens.first + t, head, d);
+        }
+      }
+      return;
+    }
     Vec rate = S::zero();
     if (gate.form != GateForm::linear_decay) {
       rate = Vec(gate.a_log ? Real(-std::exp(gate.a_log.get(head))) : Real(-1));

@@ -11,8 +11,12 @@ QDELTA_DEVICE float log_decay_from(GateForm form, float stored, float a_log, flo
                                    float lower_bound) {
   if (form == GateForm::linear_decay) return logf(stored);
   const float a = stored + dt_bias;
-  if (form == GateForm::bounded_decay) return __fdividef(lower_bound, 1 + expf(-expf(a_log) * a));
-  return -expf(a_log) * ((a > 0 ? a : 0) + log1pf(expf(-fabsf(a))));
+  // exp(a_log) may be infinite, and must not meet a zero.
+  if (form == GateForm::bounded_decay) {
+    return __fdividef(lower_bound, 1 + expf(a == 0 ? 0 : -expf(a_log) * a));
+  }
+  const bool tiny = a < -40;  // softplus is exp there
+  return -expf(tiny ? a_log + a : a_log) * (tiny ? 1 : (a > 0 ? a : 0) + log1pf(expf(-fabsf(a))));
 }
 
 /// β or λ.
