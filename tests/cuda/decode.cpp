@@ -71,7 +71,7 @@ TEST_CASE("decode in each rule, layout and type of state", "[races]") {
   }
 }
 
-TEST_CASE("decode of a batch that is large enough for wide accesses") {
+TEST_CASE("decode of a batch that is large enough for wide warps") {
   const StateLayout layout = GENERATE(StateLayout::kv, StateLayout::vk);
   const auto [type, key_dim] = GENERATE(std::pair{DType::bf16, 128}, std::pair{DType::f16, 72});
   std::vector<Index> lengths(48, 1);

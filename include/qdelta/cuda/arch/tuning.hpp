@@ -33,8 +33,9 @@ inline constexpr int kDecodeSideVk = 2;
 inline constexpr int kDecodeSideVk16Bits = 4;
 /// Its wide form takes calls with this many groups of 16 columns for each SM.
 inline constexpr Index kWideDecodeGroups = 48;
-/// A warp of that kernel may prefetch for the sequence that is this many further on.
-inline constexpr int kDecodeAhead = 8;
+/// With 16-bit states, a warp of that kernel prefetches this far ahead. Four times as much is
+/// evicted from L2 before it is used.
+inline constexpr Index kDecodeAheadBytes = Index{4} << 20;
 /// Warps per block of the decode kernel that takes several tokens at once, and the most groups of
 /// 16 columns that one of them takes in turn. The rows of a K-first state have to be read together.
 inline constexpr int kDecodeMmaWarpsKv = 4;

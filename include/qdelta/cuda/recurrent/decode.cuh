@@ -7,10 +7,11 @@
 
 namespace qdelta::detail::gpu {
 
-/// A lane has four columns, and subtiles of four keys. `kSide` lanes lie side by side.
+/// A lane has four columns, and four keys out of every `kSpan`. `kSide` lanes lie side by side.
 ///
-/// With `kWide`, each access of a warp covers twice as many neighbouring bytes of the state. A
-/// large batch needs that, because L2 limits the number of requests before DRAM limits their bytes.
+/// `kWide` doubles the columns of a warp, and so the neighbouring bytes that it reads from a
+/// K-first state. A large batch needs that: L2 limits the number of requests before DRAM limits
+/// their bytes.
 template <class T, class Stored, bool kKeysContiguous, bool kPerKey, bool kWide = false>
 class Decoder {
  public:
@@ -28,7 +29,7 @@ class Decoder {
       : c_(call),
         head_(head),
         key_head_(call.key_head(head)),
-        key_(kRun * (kKeysContiguous ? lane_id() % kGroups : lane_id() / kSide)),
+        key_(4 * (kKeysContiguous ? lane_id() % kGroups : lane_id() / kSide)),
         column_(first_column + 4 * (kKeysContiguous ? lane_id() / kGroups : lane_id() % kSide)) {}
 
   QDELTA_DEVICE void run(const DecodeSequence& sequence) {
@@ -36,13 +37,12 @@ class Decoder {
     // for its loads, so those come last.
     constexpr bool kStateFirst = sizeof(Stored) == sizeof(float);
     const Index ahead =
-        kPrefetches ? c_.indices.initial_entry(static_cast<int>(blockIdx.z) + kDecodeAhead) : -1;
+        kPrefetches ? c_.indices.initial_entry(static_cast<int>(blockIdx.z) + c_.ahead) : -1;
     TokenBits token;
     if (kStateFirst && sequence.initial >= 0) load_state(sequence.initial);
     if (sequence.begin < sequence.end) token = fetch_token(sequence.row, sequence.begin);
     if (!kStateFirst && sequence.initial >= 0) load_state(sequence.initial);
-    if (ahead >= 0)
-      c_.prefetch_state<Stored, kKeysContiguous>(ahead, head_, column_ / kColumns * kColumns);
+    if (ahead >= 0) prefetch_state(ahead);
     if (sequence.begin == sequence.end && sequence.final >= 0) store_state(sequence.final);
 #pragma unroll 1
     for (int t = sequence.begin; t < sequence.end;) {
@@ -57,46 +57,45 @@ class Decoder {
  private:
   /// With 16-bit states, the warps that fit an SM have too few bytes in flight to fill its
   /// bandwidth.
-  static constexpr bool kPrefetches = sizeof(Stored) == 2 && kColumns == kWarpColumns;
+  static constexpr bool kPrefetches = sizeof(Stored) == 2;
   static constexpr int kGroups = kWarp / kSide;
-  static constexpr int kSubtiles = kMaxDecodeKeys / (4 * kGroups);
-  /// The neighbouring keys that a lane has, and the elements of S in one of its accesses.
-  static constexpr int kRun = kKeysContiguous && kWide ? 16 / sizeof(Stored) : 4;
-  static constexpr int kSubtilesInRun = kRun / 4;
-  static constexpr int kVectors = 16 * kSubtiles / kRun;
-  using StateVector = AlignedVector<Stored, kRun>;
+  static constexpr int kSpan = 4 * kGroups;
+  static constexpr int kSubtiles = kMaxDecodeKeys / kSpan;
 
-  /// The first key of a subtile, counted from `key_`.
-  QDELTA_DEVICE static constexpr int key_of(int subtile) {
-    return subtile / kSubtilesInRun * kRun * kGroups + subtile % kSubtilesInRun * 4;
-  }
   [[nodiscard]] QDELTA_DEVICE bool has(int subtile) const {
-    return key_ + key_of(subtile - subtile % kSubtilesInRun) < c_.key_dim;
+    return key_ + kSpan * subtile < c_.key_dim;
   }
+
+  using StateVector = AlignedVector<Stored, 4>;
 
   /// Element i of the v-th vector that this lane has in memory.
   QDELTA_DEVICE float& state_element(int v, int i) {
-    return kKeysContiguous ? state_[v / 4 * kSubtilesInRun + i / 4][i % 4][v % 4]
-                           : state_[v / 4][v % 4][i];
+    return kKeysContiguous ? state_[v / 4][i][v % 4] : state_[v / 4][v % 4][i];
   }
   template <class Visit>
   QDELTA_DEVICE void for_each_vector(const Pool& pool, Index slot, Visit visit) const {
     Stored* const first = pool.at<Stored, kKeysContiguous>(slot, head_, key_, column_);
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      const int subtile = v / 4 * kSubtilesInRun;
-      const int offset = kKeysContiguous ? key_of(subtile) + v % 4 * pool.stride
-                                         : (key_of(subtile) + v % 4) * pool.stride;
-      if (has(subtile)) visit(v, *reinterpret_cast<StateVector*>(first + offset));
+    for (int v = 0; v < 4 * kSubtiles; ++v) {
+      const int keys = kSpan * (v / 4);
+      const int offset =
+          kKeysContiguous ? keys + v % 4 * pool.stride : (keys + v % 4) * pool.stride;
+      if (has(v / 4)) visit(v, *reinterpret_cast<StateVector*>(first + offset));
     }
   }
 
   QDELTA_DEVICE void load_state(Index slot) {
-    StateVector stored[kVectors] = {};
+    StateVector stored[4 * kSubtiles] = {};
     for_each_vector(c_.initial, slot, [&](int v, const StateVector& from) { stored[v] = from; });
 #pragma unroll
-    for (int e = 0; e < 16 * kSubtiles; ++e) {
-      state_element(e / kRun, e % kRun) = stored[e / kRun][e % kRun];
+    for (int e = 0; e < 16 * kSubtiles; ++e) state_element(e / 4, e % 4) = stored[e / 4][e % 4];
+  }
+
+  QDELTA_DEVICE void prefetch_state(Index slot) const {
+#pragma unroll
+    for (int group = 0; group < kColumns; group += kWarpColumns) {
+      c_.prefetch_state<Stored, kKeysContiguous>(slot, head_,
+                                                 column_ / kColumns * kColumns + group);
     }
   }
 
@@ -120,8 +119,8 @@ class Decoder {
 #pragma unroll
     for (int subtile = 0; subtile < kSubtiles; ++subtile) {
       if (!has(subtile)) continue;
-      token.q[subtile] = q[key_of(subtile) / 4];
-      token.k[subtile] = k[key_of(subtile) / 4];
+      token.q[subtile] = q[kGroups * subtile];
+      token.k[subtile] = k[kGroups * subtile];
     }
     token.v = *reinterpret_cast<const uint2*>(c_.v.vector_at<T>(row, t, head_) + column_);
     token.gates = c_.fetch_gates(row, t, head_);
@@ -188,8 +187,8 @@ class Decoder {
     __syncwarp();
 #pragma unroll
     for (int subtile = 0; subtile < kSubtiles; ++subtile) {
-      const Float4 a = keep[warp][(key_ + key_of(subtile)) / 4];
-      const Float4 b = change[warp][(key_ + key_of(subtile)) / 4];
+      const Float4 a = keep[warp][key_ / 4 + kGroups * subtile];
+      const Float4 b = change[warp][key_ / 4 + kGroups * subtile];
 #pragma unroll
       for (int e = 0; e < 16; ++e) {
         float& s = state_[subtile][e / 4][e % 4];
@@ -238,27 +237,24 @@ class Decoder {
 /// The wide kernel sums in another order, and its warps span two of the routing's column groups.
 inline bool suits_wide_decode(const Gpu& gpu, const Problem& p, const Routing& routing) {
   const Shape& s = p.shape;
-  const auto aligned = [](const View& v) { return has_aligned_vectors(v, 16 / size_of(v.dtype)); };
   const Index groups = s.sequences * s.value_heads * column_groups(s);
-  return groups >= kWideDecodeGroups * gpu.multiprocessors && p.decay != Decay::per_key &&
-         !p.options.batch_invariant && routing.needs_token_loop == nullptr && s.key_dim % 8 == 0 &&
-         s.value_dim % (2 * kWarpColumns) == 0 && aligned(p.initial) && aligned(p.final);
+  return groups >= kWideDecodeGroups * gpu.multiprocessors && !p.options.batch_invariant &&
+         routing.needs_token_loop == nullptr && s.value_dim % (2 * kWarpColumns) == 0;
 }
 
 template <class T>
 void launch_decode(const Queue& queue, const Problem& p, const Routing& routing) {
   with_state_layout<T>(p, [&]<class Stored, bool kKeysContiguous>() {
-    const auto launch_with = [&]<bool kPerKey, bool kWide>() {
-      using Chosen = Decoder<T, Stored, kKeysContiguous, kPerKey, kWide>;
-      launch_decoder<Chosen>(queue, p, routing, Chosen::kColumns);
-    };
-    // Accesses to value-first f32 states are wide enough as they are.
-    if constexpr (!kKeysContiguous || sizeof(Stored) == 2) {
-      if (suits_wide_decode(queue.gpu, p, routing))
-        return launch_with.template operator()<false, true>();
+    using PerKey = Decoder<T, Stored, kKeysContiguous, true>;
+    using PerHead = Decoder<T, Stored, kKeysContiguous, false>;
+    using Wide = Decoder<T, Stored, kKeysContiguous, false, !kKeysContiguous>;
+    if (p.decay == Decay::per_key) {
+      launch_decoder<PerKey>(queue, p, routing, PerKey::kColumns);
+    } else if (suits_wide_decode(queue.gpu, p, routing)) {
+      launch_decoder<Wide>(queue, p, routing, Wide::kColumns);
+    } else {
+      launch_decoder<PerHead>(queue, p, routing, PerHead::kColumns);
     }
-    if (p.decay == Decay::per_key) return launch_with.template operator()<true, false>();
-    launch_with.template operator()<false, false>();
   });
 }
 

@@ -157,6 +157,7 @@ struct DecodeCall {
   bool l2norm, erases, tiled;
   int key_dim, value_dim;
   int warp_columns;              ///< of S, that each warp takes
+  int ahead;                     ///< how many sequences further on a warp prefetches
   unsigned divisor, reciprocal;  ///< what turns a value head into a key head, and 2³¹ over that
   float scale, beta_max, lower_bound;
 
@@ -216,6 +217,7 @@ inline DecodeCall describe_decode(const Problem& p, const Routing& routing, int 
   const Shape& s = p.shape;
   const bool tiled = p.head_map == HeadMap::tiled;
   const auto divisor = static_cast<unsigned>(tiled ? s.key_heads : s.value_heads / s.key_heads);
+  const Index sequence_bytes = 2 * s.value_heads * s.key_dim * s.value_dim;
   return {.indices = DecodeIndices(p),
           .routing = routing,
           .initial = Pool::of(p.initial, keys_contiguous),
@@ -238,6 +240,7 @@ inline DecodeCall describe_decode(const Problem& p, const Routing& routing, int 
           .key_dim = static_cast<int>(s.key_dim),
           .value_dim = static_cast<int>(s.value_dim),
           .warp_columns = warp_columns,
+          .ahead = static_cast<int>(max_of(kDecodeAheadBytes / max_of(sequence_bytes, 1), 1)),
           .divisor = divisor,
           .reciprocal = (1U << 31) / divisor + 1,
           .scale = static_cast<float>(p.scale),
