@@ -12,6 +12,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdio>
+#include <functional>
 #include <limits>
 #include <map>
 #include <optional>
@@ -83,23 +84,49 @@ double scaling_seconds(const runtime::Cpu& cpu, std::span<float> states) {
   return fastest.seconds();
 }
 
+/// Stands for an engine's pool of threads.
+void host_parallel_for(void* /*pool*/, int count, ParallelFor::Body body, void* argument) {
+#pragma omp parallel for num_threads(count) schedule(static, 1)
+  for (int index = 0; index < count; ++index) body(argument, index);
+}
+
+/// One call of the workload, on the threads that it names.
+std::function<void()> make_call(Prepared& work, runtime::Cpu& cpu, Threads whose) {
+  const int count = cpu.threads();
+  if (whose == Threads::host_hook) cpu.set_parallel_for({host_parallel_for, nullptr}, count);
+  if (whose != Threads::host_share) return [&] { work.run(cpu); };
+  struct alignas(256) Block {
+    std::byte bytes[256];
+  };
+  const Index bytes = work.choice(cpu.as_thread(0, count)).workspace_bytes;
+  std::vector<Block> memory(static_cast<std::size_t>(bytes) / sizeof(Block) + 1);
+  return [&, count, bytes, memory]() mutable {
+#pragma omp parallel for num_threads(count) schedule(static, 1)
+    for (int index = 0; index < count; ++index) {
+      auto share = cpu.as_thread(index, count, {memory.data(), bytes});
+      work.run(share);
+    }
+  };
+}
+
 void measure(benchmark::State& state, const Workload& workload, int threads) {
   runtime::Cpu cpu = runtime::cpu({.threads = threads});
   Prepared& work = prepared(workload);
-  work.run(cpu);  // so that the scratch memory is there
+  const std::function<void()> call = make_call(work, cpu, workload.threads);
+  call();  // so that the scratch memory is there
   std::optional<Rival> rival;
   if (workload.busy_core) rival.emplace();
   Fastest fastest;
   Fastest forward;
   for ([[maybe_unused]] const auto iteration : state) {
-    fastest.time([&] { work.run(cpu); });
+    fastest.time(call);
     if (!workload.backward) continue;
     state.PauseTiming();
     forward.time([&] { work.run_forward_only(cpu); });
     state.ResumeTiming();
   }
 
-  state.SetLabel(work.kernel(cpu));
+  state.SetLabel(work.choice(cpu).kernel);
   state.counters["best_ms"] = 1e3 * fastest.seconds();
   if (workload.busy_core) return;
   if (workload.backward) state.counters["x_forward"] = fastest.seconds() / forward.seconds();

@@ -69,6 +69,14 @@ void add_decode(std::vector<Workload>& all) {
   }
 }
 
+void add_host_threads(std::vector<Workload>& all) {
+  for (const Sizes& sizes : {usual(1, 2048), usual(1, 1), usual(32, 1)}) {
+    add(all, "threads/own", sizes);
+    add(all, "threads/host-hook", sizes).threads = Threads::host_hook;
+    add(all, "threads/host-share", sizes).threads = Threads::host_share;
+  }
+}
+
 /// Where the cost of a flop could jump.
 void add_cliffs(std::vector<Workload>& all) {
   for (const Index tokens : {2, 3, 4, 5, 6, 8, 16, 17, 32, 64})
@@ -109,6 +117,7 @@ std::vector<Workload> workloads() {
   add_prefill(all);
   add_bf16_products(all);
   add_decode(all);
+  add_host_threads(all);
   add_cliffs(all);
   add_training(all);
   return all;

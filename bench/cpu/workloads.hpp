@@ -1,6 +1,7 @@
 // The calls that are timed.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -8,6 +9,9 @@
 #include "qdelta/core/explain.hpp"
 
 namespace qdelta::bench {
+
+/// Whose threads run a call: ours, or a host's, through the hook or as thread i of n.
+enum class Threads : std::uint8_t { own, host_hook, host_share };
 
 struct Workload {
   std::string name{};  ///< such as "prefill/bf16/1x2048/16:32/128x128"
@@ -18,6 +22,7 @@ struct Workload {
   bool backward = false;        ///< the backward pass follows the forward one
   DType state = DType::f32;
   bool busy_core = false;  ///< another thread spins meanwhile
+  Threads threads = Threads::own;
 };
 
 std::vector<Workload> workloads();
@@ -52,9 +57,8 @@ class Prepared {
   [[nodiscard]] std::span<float> states();
 
   template <class Where>
-  [[nodiscard]] const char* kernel(Where& executor) {
-    return explain(executor, inputs_, case_.states(case_.initial_state), results_.out, options_)
-        .kernel;
+  [[nodiscard]] KernelChoice choice(Where&& executor) {
+    return explain(executor, inputs_, case_.states(case_.initial_state), results_.out, options_);
   }
 
  private:
