@@ -18,6 +18,8 @@ option(QDELTA_FETCH "Download missing libraries into the build folder" ON)
 option(QDELTA_WERROR "Treat warnings in our own code as errors" OFF)
 option(QDELTA_FUZZ "Build the libFuzzer targets" OFF)
 set(QDELTA_SANITIZE "" CACHE STRING "Sanitizers for our own code, such as address,undefined")
+set(QDELTA_MAX_ISA avx512 CACHE STRING
+  "On x86-64, the widest kernels that the compiled parts hold: sse2, avx2 or avx512")
 set(QDELTA_ONLY "" CACHE STRING
   "Configure only the folders with these names, such as core;cli;examples. Empty means all")
 

@@ -24,12 +24,17 @@ bool has_f16c() {
 std::vector<Choice> detect() {
   __builtin_cpu_init();
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
-                      __builtin_cpu_supports("avx512cd") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  [[maybe_unused]] const bool avx512 =
+      avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512cd") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl");
   std::vector<Choice> choices;
+#ifdef QDELTA_WITH_AVX512
   if (avx512) choices.push_back({"avx512", &avx512_kernels});
+#endif
+#ifdef QDELTA_WITH_AVX2
   if (avx2) choices.push_back({"avx2", &avx2_kernels});
+#endif
   choices.push_back({"sse2", &sse2_kernels});
   return choices;
 }
@@ -61,7 +66,7 @@ Cpu cpu(const CpuOptions& options, std::string_view instruction_set) {
       return {options, *choice.kernels};
     usable.append(usable.empty() ? "" : ", ").append(choice.name);
   }
-  throw Error(argument, "one that this processor runs (" + usable + ")",
+  throw Error(argument, "one that this build has and this processor runs (" + usable + ")",
               std::string(instruction_set));
 }
 
