@@ -16,6 +16,10 @@ foreach(folder ${QDELTA_EIGEN_INCLUDE_DIR}/Eigen ${QDELTA_XSIMD_INCLUDE_DIR}/xsi
   endif()
 endforeach()
 
+set(compiled_with_openmp 0)
+if(QDELTA_OPENMP AND OpenMP_CXX_FOUND)
+  set(compiled_with_openmp 1)
+endif()
 configure_package_config_file(cmake/qdelta-config.cmake.in qdelta-config.cmake
   INSTALL_DESTINATION ${package_folder} PATH_VARS fetched_folder)
 write_basic_package_version_file(qdelta-config-version.cmake COMPATIBILITY SameMinorVersion)

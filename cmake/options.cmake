@@ -7,6 +7,7 @@ endif()
 
 option(QDELTA_TOOLS "Build the qdelta program" ${standalone})
 option(QDELTA_C_LIBRARY "Build libqdelta, the C library" ${standalone})
+option(QDELTA_COMPILED_LIBRARY "Build qdelta::compiled even if nothing links it" ${QDELTA_C_LIBRARY})
 option(QDELTA_TESTS "Build the tests" ${standalone})
 option(QDELTA_EXAMPLES "Build the examples" ${standalone})
 option(QDELTA_INSTALL "Add install rules" ${standalone})

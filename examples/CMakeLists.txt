@@ -3,7 +3,7 @@ add_compile_options($<$<AND:$<CONFIG:Release>,$<COMPILE_LANGUAGE:CXX>>:-O1>)  # 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 foreach(source IN LISTS sources)
   cmake_path(GET source STEM name)
-  qdelta_add_example(${name})
+  qdelta_add_example(${name} LIBRARIES qdelta::compiled)
 endforeach()
 
 qdelta_add_parts()

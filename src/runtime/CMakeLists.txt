@@ -1,4 +1,4 @@
-# The CPU kernels, compiled once for each instruction set and chosen at run time.
+# qdelta::compiled: the CPU kernels, compiled once for each instruction set and chosen at run time.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)")
   set(instruction_sets neon)
 else()
@@ -14,8 +14,10 @@ else()
   set(flags_avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512cd -mavx512bw -mavx512dq -mavx512vl)
 endif()
 
-add_library(qdelta_runtime STATIC runtime.cpp)
-target_include_directories(qdelta_runtime PUBLIC ${PROJECT_SOURCE_DIR}/src)
+add_library(qdelta_runtime STATIC compiled.cpp runtime.cpp)
+add_library(qdelta::compiled ALIAS qdelta_runtime)
+target_include_directories(qdelta_runtime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
+target_compile_definitions(qdelta_runtime PUBLIC QDELTA_COMPILED)
 target_link_libraries(qdelta_runtime PUBLIC qdelta::qdelta)
 set(targets qdelta_runtime)
 
@@ -37,4 +39,10 @@ foreach(target IN LISTS targets)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON
     CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 endforeach()
-set_target_properties(qdelta_runtime PROPERTIES QDELTA_INSTRUCTION_SETS "${instruction_sets}")
+set_target_properties(qdelta_runtime PROPERTIES QDELTA_INSTRUCTION_SETS "${instruction_sets}"
+  UNITY_BUILD ON EXPORT_NAME compiled OUTPUT_NAME qdelta_compiled
+  ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+if(QDELTA_INSTALL AND QDELTA_COMPILED_LIBRARY)
+  install(TARGETS qdelta_runtime EXPORT qdelta)
+endif()

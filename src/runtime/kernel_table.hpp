@@ -1,20 +1,11 @@
-// One instruction set's kernels, behind function pointers.
+// The kernels of each instruction set.
 #pragma once
 
-#include <cstddef>
-
-#include "qdelta/cpu/task.hpp"
+#include "qdelta/cpu/kernel_table.hpp"
 
 namespace qdelta::runtime {
 
-/// Has the members of `detail::cpu::Kernels`.
-struct KernelTable {
-  const char* (*name)();
-  Index (*vector_bytes)();
-  bool (*has_matrix_unit)();
-  Index (*forward)(const detail::Problem&, const detail::cpu::Task&, std::byte*);
-  Index (*backward)(const detail::BackwardProblem&, const detail::cpu::BackwardTask&, std::byte*);
-};
+using detail::KernelTable;
 
 // kernels.cpp is compiled once for each.
 extern const KernelTable sse2_kernels;

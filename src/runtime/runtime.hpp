@@ -5,16 +5,12 @@
 #include <string_view>
 #include <vector>
 
-#include "qdelta/cpu/executor.hpp"
+#include "qdelta/cpu/compiled.hpp"
 #include "runtime/kernel_table.hpp"
 
 namespace qdelta::runtime {
 
-/// Made by `cpu`.
-class Cpu : public BasicCpu<KernelTable> {
- public:
-  Cpu(const CpuOptions& options, const KernelTable& kernels) : BasicCpu(options, kernels) {}
-};
+using Cpu = detail::CompiledCpu;
 
 /// Those that this processor and its operating system can run, best first.
 std::vector<std::string> instruction_sets();

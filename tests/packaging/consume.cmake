@@ -32,6 +32,22 @@ function(use_find_package)
   build_and_run_consumer(-DCMAKE_PREFIX_PATH=${work}/prefix)
 endfunction()
 
+# The same sources, which then hold no kernel and get the instruction set that is asked for.
+function(use_compiled)
+  use_find_package()
+  file(GLOB objects ${work}/build/CMakeFiles/consumer.dir/*.o)
+  execute_process(COMMAND ${NM} --defined-only --demangle ${objects} OUTPUT_VARIABLE symbols
+    COMMAND_ERROR_IS_FATAL ANY)
+  if(NOT symbols MATCHES worked_example OR symbols MATCHES "ChunkedKernel|ForwardJob|validate_call")
+    message(FATAL_ERROR "The program compiled what the library has: ${symbols}")
+  endif()
+  set(ENV{QDELTA_ISA} mmx)
+  execute_process(COMMAND ${work}/build/consumer WORKING_DIRECTORY ${work} ERROR_VARIABLE text)
+  if(NOT text MATCHES "QDELTA_ISA: expected one that")
+    message(FATAL_ERROR "With an instruction set that does not exist, it printed: ${text}")
+  endif()
+endfunction()
+
 function(use_add_subdirectory)
   build_and_run_consumer(-DQDELTA=${SOURCE} ${libraries})
 endfunction()

@@ -1,1 +1,2 @@
-qdelta_add_test(theory SOURCES bounds.cpp chunk_form.cpp identities.cpp)
+qdelta_add_test(theory SOURCES bounds.cpp chunk_form.cpp identities.cpp
+  LIBRARIES qdelta::compiled)

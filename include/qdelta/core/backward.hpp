@@ -38,9 +38,10 @@ inline void require_gradient_shapes(const CallTensors& call) {
       call);
 }
 
-inline BackwardProblem validate_backward(const Inputs& in, const States& states,
-                                         const OutputGradients& given, const InputGradients& wanted,
-                                         const Options& options = {}, Device device = Device::cpu) {
+template <class = void>
+BackwardProblem validate_backward(const Inputs& in, const States& states,
+                                  const OutputGradients& given, const InputGradients& wanted,
+                                  const Options& options = {}, Device device = Device::cpu) {
   const CallTensors call{in, states, {}, given, wanted};
   require_differentiable(call);
   BackwardProblem problem{validate_call(call, options, device), given, wanted};
@@ -55,6 +56,12 @@ inline BackwardProblem validate_backward(const Inputs& in, const States& states,
   problem.wanted.initial_state = key_first(wanted.initial_state, states.layout);
   return problem;
 }
+
+#ifdef QDELTA_COMPILED
+extern template BackwardProblem validate_backward(const Inputs&, const States&,
+                                                  const OutputGradients&, const InputGradients&,
+                                                  const Options&, Device);
+#endif
 
 }  // namespace detail
 

@@ -13,6 +13,8 @@
 #endif
 
 #define QDELTA_ALWAYS_INLINE __attribute__((always_inline))
+// For code that has many callers and takes little of their time, so that it is compiled once.
+#define QDELTA_NEVER_INLINE __attribute__((noinline))
 // Tiles stay in registers only if the loops over them are unrolled, which -O2 does not promise.
 #define QDELTA_UNROLL _Pragma("GCC unroll 16")
 // For long loops with short bodies.
@@ -22,6 +24,7 @@
 #else
 
 #define QDELTA_ALWAYS_INLINE
+#define QDELTA_NEVER_INLINE
 #define QDELTA_UNROLL
 #define QDELTA_UNROLL_BY_4
 #define QDELTA_PREFETCH_TO_L2(address) static_cast<void>(address)

@@ -10,6 +10,8 @@
 #include <string_view>
 #include <utility>
 
+#include "qdelta/core/compiler.hpp"
+
 namespace qdelta {
 namespace detail {
 
@@ -75,10 +77,21 @@ namespace detail {
 
 inline std::atomic<ErrorHandler> error_handler{nullptr};
 
-[[noreturn]] inline void handle_and_abort(const Error& error) {
+[[noreturn]] QDELTA_NEVER_INLINE inline void fail(std::string_view argument, const Phrase& expected,
+                                                  const Phrase& got) {
+#ifdef __cpp_exceptions
+  throw Error(std::string(argument), expected, got);
+#else
+  const Error error(std::string(argument), expected, got);
   if (const ErrorHandler handler = error_handler.load()) handler(error);
   std::fprintf(stderr, "qdelta: %s\n", error.what());
   std::abort();
+#endif
+}
+
+[[noreturn]] QDELTA_NEVER_INLINE inline void fail(std::string_view argument,
+                                                  std::string_view expected, std::string_view got) {
+  fail(argument, Phrase{std::string(expected)}, Phrase{std::string(got)});
 }
 
 }  // namespace detail
@@ -92,8 +105,4 @@ inline ErrorHandler set_error_handler(ErrorHandler handler) {
 }  // namespace qdelta
 
 // Takes the arguments of `Error`, and does not return.
-#ifdef __cpp_exceptions
-#define QDELTA_FAIL(...) throw ::qdelta::Error(__VA_ARGS__)
-#else
-#define QDELTA_FAIL(...) ::qdelta::detail::handle_and_abort(::qdelta::Error(__VA_ARGS__))
-#endif
+#define QDELTA_FAIL(...) ::qdelta::detail::fail(__VA_ARGS__)

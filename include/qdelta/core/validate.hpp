@@ -45,8 +45,8 @@ inline void require_heads(const Inputs& in, const Shape& s) {
 }
 
 /// Checks that a tensor can be used, and widens an automatic precision to f64 if it is f64.
-inline void admit(Problem& problem, const Argument& argument, const View& tensor,
-                  const Options& options, Device device) {
+QDELTA_NEVER_INLINE inline void admit(Problem& problem, const Argument& argument,
+                                      const View& tensor, const Options& options, Device device) {
   require_usable({argument.name, tensor}, device, !argument.is(kIndices));
   if (tensor.dtype == DType::f64 && options.precision == Precision::automatic) {
     problem.options.precision = Precision::f64;
@@ -96,10 +96,10 @@ struct Present {
   const MutableView* result;
   ByteRange bytes;
 
-  static Present of(const char* name, const View& in) {
+  QDELTA_NEVER_INLINE static Present of(const char* name, const View& in) {
     return {name, &in, nullptr, byte_range(in)};
   }
-  static Present of(const char* name, const MutableView& out) {
+  QDELTA_NEVER_INLINE static Present of(const char* name, const MutableView& out) {
     return {name, nullptr, &out, byte_range(out)};
   }
   [[nodiscard]] View view() const { return input != nullptr ? *input : View(*result); }
@@ -130,13 +130,20 @@ inline void require_writable(const CallTensors& call) {
   }
 }
 
-inline Problem validate(const Inputs& in, const States& states, const MutableView& out,
-                        const Options& options = {}, Device device = Device::cpu) {
+/// A template only so that the compiled library can hold the one copy of it.
+template <class = void>
+Problem validate(const Inputs& in, const States& states, const MutableView& out,
+                 const Options& options = {}, Device device = Device::cpu) {
   const CallTensors call{in, states, out};
   Problem problem = validate_call(call, options, device);
   require_shape({"out", out}, "[B, T, max(Hq, Hv), V]", problem.shape.output());
   require_writable(call);
   return problem;
 }
+
+#ifdef QDELTA_COMPILED
+extern template Problem validate(const Inputs&, const States&, const MutableView&, const Options&,
+                                 Device);
+#endif
 
 }  // namespace qdelta::detail

@@ -129,7 +129,7 @@ class ChunkedKernel {
 
   const Problem& problem_;
   const Task& task_;
-  TaskStates callers_;
+  TaskStates<S> callers_;
   Index committed_;
   Index width_;
   Prefetcher prefetcher_;

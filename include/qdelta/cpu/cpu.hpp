@@ -1,13 +1,22 @@
-// The CPU executor, compiled for the includer's flags.
+// The CPU executor: compiled for the includer's flags, or taken from the compiled library.
 #pragma once
 
 #include "qdelta/cpu/executor.hpp"
+
+#ifdef QDELTA_COMPILED
+#include "qdelta/cpu/compiled.hpp"
+#else
 #include "qdelta/cpu/kernels.hpp"
+#endif
 
 namespace qdelta {
 
+#ifdef QDELTA_COMPILED
+using Cpu = detail::CompiledCpu;
+#else
 /// Uses the best instruction set that the compiler was allowed, so build with -march=native or
-/// the like. The C library, the program and the Python package choose at run time instead.
-using Cpu = BasicCpu<detail::cpu::Kernels<detail::NativeIsa>>;
+/// the like. In a program that links `qdelta::compiled`, it chooses at run time instead.
+using Cpu = BasicCpu<detail::cpu::Kernels<detail::NativeIsa> >;
+#endif
 
 }  // namespace qdelta

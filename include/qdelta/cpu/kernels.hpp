@@ -53,8 +53,10 @@ struct Kernels {
     // Wide tiles serve where they add no padding. They round as narrow ones do.
     constexpr int kWide = kWideTileVectors<S>;
     if constexpr (kWide != kTileVectors) {
-      if (task.columns <= S::kLanes) {
-        return launch<ChunkedKernel<S, FmaStages<S, 1>>>(problem, task, sequence, scratch);
+      if constexpr (S::kLanes >= kNarrowestSlice) {
+        if (task.columns <= S::kLanes) {
+          return launch<ChunkedKernel<S, FmaStages<S, 1>>>(problem, task, sequence, scratch);
+        }
       }
       if (round_up(task.columns, kTileWidth<S>) % kTileWidth<S, kWide> == 0) {
         return launch<ChunkedKernel<S, FmaStages<S, kWide>>>(problem, task, sequence, scratch);

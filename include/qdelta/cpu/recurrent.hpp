@@ -204,7 +204,7 @@ class RecurrentKernel {
 
   const Problem& problem_;
   const Task& task_;
-  TaskStates callers_;
+  TaskStates<S> callers_;
   Operands<S> operands_;
   Index width_;
   StateDecay<S> decay_;

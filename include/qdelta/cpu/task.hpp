@@ -88,24 +88,26 @@ QDELTA_CPU_INLINE BasicBlock<Void> state_block(const BasicView<Void>& states, In
 }
 
 /// A task's columns of the states that its sequence reads and writes. Each may be absent.
+/// It is a template on the kernel's `Simd`, so that no two instruction sets share its code.
+template <class S>
 class TaskStates {
  public:
   QDELTA_CPU_INLINE TaskStates(const Problem& problem, const Task& task)
       : problem_(problem), task_(task) {}
 
-  [[nodiscard]] QDELTA_CPU_INLINE Block initial(Index head) const {
+  [[nodiscard]] QDELTA_NEVER_INLINE Block initial(Index head) const {
     const Index slot = problem_.initial_slot(task_.sequence);
     return slot < 0 ? Block{} : task_.own_columns(state_block(problem_.initial, slot, head));
   }
 
   /// For the state after `Problem::committed` tokens.
-  [[nodiscard]] QDELTA_CPU_INLINE MutableBlock final(Index head) const {
+  [[nodiscard]] QDELTA_NEVER_INLINE MutableBlock final(Index head) const {
     const Index slot = problem_.final_slot(task_.sequence);
     return slot < 0 ? MutableBlock{} : task_.own_columns(state_block(problem_.final, slot, head));
   }
 
   /// For the state after `done` tokens, 1 or more.
-  [[nodiscard]] QDELTA_CPU_INLINE MutableBlock snapshot(Index done, Index head) const {
+  [[nodiscard]] QDELTA_NEVER_INLINE MutableBlock snapshot(Index done, Index head) const {
     if (!problem_.snapshots || done % problem_.snapshot_every != 0) return {};
     const Index entry = problem_.snapshot_entry(task_.sequence, done / problem_.snapshot_every - 1);
     if (entry < 0) return {};

@@ -1,4 +1,4 @@
-#include <qdelta/qdelta.hpp>
+#include <qdelta/cpu.hpp>
 
 #if defined(EXPECT_OPENMP) != defined(_OPENMP)
 #error "qdelta::qdelta brings OpenMP along exactly when the compiler has it"
