@@ -1,7 +1,6 @@
 """Autograd for calls that nothing traces, which is several times cheaper than the operators'."""
 
 import itertools
-import operator
 from typing import Any
 
 import torch
@@ -9,10 +8,8 @@ from torch import Tensor
 
 from qdelta import _eager, ops
 from qdelta._call import DIFFERENTIABLE, Call
-from qdelta._schemas import BACKWARD, NOTHING_SAVED, SAVED, join
+from qdelta._schemas import BACKWARD, SAVED, join
 from qdelta._tracing import need_gradient
-
-_saved_of = operator.attrgetter(*SAVED)
 
 
 class QDeltaFunction(torch.autograd.Function):
@@ -21,16 +18,13 @@ class QDeltaFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, final_state: bool, call: Call, *tensors: Any) -> tuple[Any, Any]:
         results = _eager.forward(call, final_state)
-        ctx.save_for_backward(*tensors)
-        ctx.options = call._replace(**NOTHING_SAVED)
-        ctx.set_materialize_grads(False)
+        _eager.save_call(ctx, call)
         return results
 
     @staticmethod
     def backward(ctx: Any, grad_out: Any, grad_state: Any) -> tuple[Tensor | None, ...]:
-        call = ctx.options._replace(**dict(zip(SAVED, ctx.saved_tensors, strict=True)))
-        _, _, *needed = ctx.needs_input_grad
-        gradients = backward(call, grad_out, grad_state, list(itertools.compress(SAVED, needed)))
+        wanted = list(itertools.compress(SAVED, ctx.needs_input_grad[2:]))
+        gradients = backward(_eager.saved_call(ctx), grad_out, grad_state, wanted)
         return None, None, *map(gradients.get, SAVED)
 
 
@@ -40,7 +34,7 @@ _apply: Any = super(torch.autograd.Function, QDeltaFunction).apply
 
 def forward(call: Call, final_state: bool) -> tuple[Any, Any]:
     """For a call without raw gates."""
-    results: tuple[Any, Any] = _apply(final_state, call, *_saved_of(call))
+    results: tuple[Any, Any] = _apply(final_state, call, *call[: len(SAVED)])
     return results
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qdelta import _native
 from qdelta._call import Call, as_targets, result_shapes
+from qdelta._schemas import SAVED
 
 
 def state_dtype(call: Call) -> torch.dtype:
@@ -30,6 +31,17 @@ def blank_state(call: Call) -> Tensor:
 def blank_gradients(call: Call, wanted: Iterable[str]) -> dict[str, Tensor]:
     dense = torch.contiguous_format
     return {name: torch.empty_like(getattr(call, name), memory_format=dense) for name in wanted}
+
+
+def save_call(ctx: Any, call: Call) -> None:
+    """For the backward pass. Autograd gets the tensors, to watch for changes and to free them."""
+    ctx.save_for_backward(*call[: len(SAVED)])
+    ctx.options = call[len(SAVED) :]
+    ctx.set_materialize_grads(False)
+
+
+def saved_call(ctx: Any) -> Call:
+    return Call._make(ctx.saved_tensors + ctx.options)
 
 
 def _threads_and_stream(call: Call) -> tuple[int, int]:

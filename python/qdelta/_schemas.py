@@ -8,7 +8,7 @@ from typing import Any
 
 from qdelta._call import TENSORS, Call, bad
 
-# Each operator starts with these fields of a Call.
+# Each operator starts with the first fields of a Call, in their order.
 CALL = {
     "q": "Tensor",
     "k": "Tensor",
@@ -46,9 +46,8 @@ ADVANCE = {
     **_LATER,
 }
 
-#: What a backward pass keeps of the forward call.
+#: The tensors that a backward pass keeps of the forward call. They are a Call's first fields.
 SAVED = tuple(name for name in CALL if name in TENSORS)
-NOTHING_SAVED: dict[str, Any] = dict.fromkeys(SAVED)
 _FLAGS = tuple(name for name, default in Call._field_defaults.items() if default is False)
 
 
@@ -74,6 +73,6 @@ def join(own: dict[str, str], call: Call, **more: Any) -> list[Any]:
 
 def split(own: dict[str, str], arguments: Sequence[Any]) -> tuple[Call, dict[str, Any]]:
     """The inverse. The dispatcher leaves defaults off the end."""
-    more = dict(zip((*CALL, *own), arguments, strict=False))
-    call = Call(**{name: more.pop(name) for name in Call._fields if name in more})
-    return call, more
+    more = dict(zip(own, arguments[len(CALL) :], strict=False))
+    later = {name: more.pop(name) for name in ("out_dtype", *_LATER) if name in more}
+    return Call(*arguments[: len(CALL)], **later), more

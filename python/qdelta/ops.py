@@ -20,8 +20,6 @@ from qdelta._schemas import (
     BACKWARD,
     CALL,
     FORWARD,
-    NOTHING_SAVED,
-    SAVED,
     join,
     schema,
     split,
@@ -103,9 +101,7 @@ def _advance_shapes(*arguments: Any) -> None:
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     call, ctx.has_final_state = _forward_call(inputs)
-    ctx.save_for_backward(*[getattr(call, name) for name in SAVED])
-    ctx.options = call._replace(**NOTHING_SAVED)
-    ctx.set_materialize_grads(False)
+    _eager.save_call(ctx, call)
     if not ctx.has_final_state:
         ctx.mark_non_differentiable(output[1])
 
@@ -113,7 +109,7 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor
 def _differentiate(
     ctx: Any, grad_out: Tensor | None, grad_state: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    call = ctx.options._replace(**dict(zip(SAVED, ctx.saved_tensors, strict=True)))
+    call = _eager.saved_call(ctx)
     needed = dict(zip(CALL, ctx.needs_input_grad, strict=False))
     wanted = [needed[name] for name in DIFFERENTIABLE]
     grad_state = grad_state if ctx.has_final_state else None
@@ -133,19 +129,20 @@ backward.register_autograd(_refuse_second_derivative)
 
 
 def _refuse_other_derivatives(kernel: Any, keys: Any, *arguments: Any) -> Any:
-    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-    if forward_ad._current_level >= 0 and any(_tangent(t) is not None for t in tensors):
+    if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
         raise NotImplementedError("qdelta has no forward-mode derivative")
     transformed = torch._C._are_functorch_transforms_active() and torch.is_grad_enabled()
-    if transformed and any(tensor.requires_grad for tensor in tensors):
+    if transformed and any(isinstance(a, Tensor) and a.requires_grad for a in arguments):
         raise NotImplementedError(
             "qdelta has no gradient under torch.func's grad, vjp or jacrev: use torch.autograd"
         )
     return kernel.call_boxed(keys, *arguments)
 
 
-def _tangent(tensor: Tensor) -> Any:
-    return forward_ad.unpack_dual(tensor).tangent  # type: ignore[no-untyped-call]
+def _has_tangent(argument: object) -> bool:
+    if not isinstance(argument, Tensor):
+        return False
+    return forward_ad.unpack_dual(argument).tangent is not None  # type: ignore[no-untyped-call]
 
 
 # A custom operator drops tangents, which makes its derivative zero. The check sits in front of its
