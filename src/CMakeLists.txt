@@ -10,6 +10,7 @@ if(NOT (QDELTA_TOOLS OR QDELTA_C_LIBRARY OR QDELTA_PYTHON OR QDELTA_TESTS OR QDE
 endif()
 
 qdelta_add_part(reference ALWAYS)
+qdelta_add_part(checker ALWAYS)
 qdelta_add_part(cuda IF QDELTA_CUDA ALWAYS)
 if(QDELTA_TOOLS OR QDELTA_TESTS)
   qdelta_add_part(casefile ALWAYS)

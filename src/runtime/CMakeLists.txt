@@ -28,6 +28,11 @@ foreach(name IN LISTS instruction_sets)
   target_compile_definitions(qdelta_kernels_${name} PRIVATE QDELTA_KERNEL_TABLE=${name}_kernels)
   # Optimised in every build type, so that no inline function is left for these units to share.
   target_compile_options(qdelta_kernels_${name} PRIVATE -O2 ${flags_${name}})
+  if(QDELTA_SANITIZE MATCHES undefined AND name MATCHES avx)
+    # These checks are slow to compile, and the SSE2 unit has them on the same source.
+    target_compile_options(qdelta_kernels_${name} PRIVATE
+      -fno-sanitize=alignment,null,object-size,pointer-overflow)
+  endif()
   target_sources(qdelta_runtime PRIVATE $<TARGET_OBJECTS:qdelta_kernels_${name}>)
   string(TOUPPER QDELTA_WITH_${name} present)
   target_compile_definitions(qdelta_runtime PRIVATE ${present})

@@ -247,19 +247,28 @@ inline void require_valid(const CheckOptions& options) {
   if (options.threads < 0) throw Error("threads", "0 or more", std::to_string(options.threads));
 }
 
+/// A template only so that our own programs can share one copy of it, from src/checker.
+template <class = void>
+Report judge_recording(const Recording& recording, const CheckOptions& options) {
+  require_valid(options);
+  if (!recording.results.out && !recording.results.final_state && !has_gradients(recording)) {
+    throw Error("o", "it, final_state or a gradient, to judge", "only inputs");
+  }
+  const std::optional<Recording> shorter = without_trailing_tokens(recording);
+  const Observed observed(shorter ? *shorter : recording, options);
+  return Judge(observed, observed.expect(base_of(observed))).run();
+}
+
+#ifdef QDELTA_COMPILED_CHECKER
+extern template Report judge_recording(const Recording&, const CheckOptions&);
+#endif
+
 }  // namespace detail::checker
 
 /// Judges the results and gradients of a recording against the recurrence, and names the mistake
 /// if they disagree. Throws `Error` if the tensors do not fit together, or there is no result.
 inline Report check(const Recording& recording, const CheckOptions& options = {}) {
-  detail::checker::require_valid(options);
-  if (!recording.results.out && !recording.results.final_state &&
-      !detail::checker::has_gradients(recording)) {
-    throw Error("o", "it, final_state or a gradient, to judge", "only inputs");
-  }
-  const std::optional<Recording> shorter = detail::checker::without_trailing_tokens(recording);
-  const detail::checker::Observed observed(shorter ? *shorter : recording, options);
-  return detail::checker::Judge(observed, observed.expect(base_of(observed))).run();
+  return detail::checker::judge_recording(recording, options);
 }
 
 }  // namespace qdelta

@@ -51,31 +51,42 @@ inline void require_chunks(Verification& v, const KernelChoice& choice) {
                   "verify in a type, or on a device, that has a chunked kernel");
 }
 
-}  // namespace detail::checker
-
-/// For results that were computed elsewhere, as by an executor that takes device memory.
-inline Verification verify(Case c, Results recurrent, Results chunked,
-                           const CheckOptions& options = {}) {
-  namespace checker = detail::checker;
-  checker::require_verifiable(options);
+/// A template for the same reason as `judge_recording`.
+template <class = void>
+Verification judge_methods(Case c, Results recurrent, Results chunked,
+                           const CheckOptions& options) {
+  require_verifiable(options);
   for (const Results* results : {&recurrent, &chunked}) {
     if (results->out && results->final_state) continue;
     throw Error(results->out ? "final_state" : "o", "one from each method", "none");
   }
   Recording r{std::move(c), std::move(recurrent), std::move(chunked)};
-  if (auto shorter = checker::without_trailing_tokens(r)) r = std::move(*shorter);
+  if (auto shorter = without_trailing_tokens(r)) r = std::move(*shorter);
   Results second = std::exchange(r.incoming, {});  // it rode along, to be cut in the same way
 
   Verification v{.out_apart = relative_error(second.out, r.results.out),
                  .state_apart = relative_error(second.final_state, r.results.final_state)};
-  std::optional<checker::Expectation> expected;
+  std::optional<Expectation> expected;
   for (Report* report : {&v.recurrent, &v.chunked}) {
-    const checker::Observed observed(r, options);
+    const Observed observed(r, options);
     if (!expected) expected = observed.expect(base_of(observed));
-    *report = checker::Judge(observed, *expected).run();
+    *report = Judge(observed, *expected).run();
     std::swap(r.results, second);
   }
   return v;
+}
+
+#ifdef QDELTA_COMPILED_CHECKER
+extern template Verification judge_methods(Case, Results, Results, const CheckOptions&);
+#endif
+
+}  // namespace detail::checker
+
+/// For results that were computed elsewhere, as by an executor that takes device memory.
+inline Verification verify(Case c, Results recurrent, Results chunked,
+                           const CheckOptions& options = {}) {
+  return detail::checker::judge_methods(std::move(c), std::move(recurrent), std::move(chunked),
+                                        options);
 }
 
 /// Runs both methods on an executor that takes host memory, such as `Cpu`. Outputs have the type of
