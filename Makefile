@@ -9,7 +9,7 @@ export JOBS PYTHON
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: demo test test-cpp test-python test-wheel bench bench-peers bench-python bench-checker docs install clean
+.PHONY: demo test test-cpp test-python test-wheel wheel bench bench-peers bench-python bench-checker docs install clean
 
 # $(call configure,tests and examples,benchmarks). What is left out is not looked for or fetched.
 configure = cmake -S . -B "$(BUILD)" -DQDELTA_CUDA=$(CUDA) -DQDELTA_TESTS=$(1) \
@@ -33,6 +33,9 @@ test-python:
 
 test-wheel:
 	python/test.sh "$(BUILD)" packaging
+
+wheel:
+	python/wheel.sh "$(BUILD)" -C cmake.define.QDELTA_CUDA=$(CUDA)
 
 bench:
 	$(call configure,OFF,ON)

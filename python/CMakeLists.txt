@@ -9,7 +9,7 @@ qdelta_require(dlpack)
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(qdelta_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(qdelta_python PRIVATE
-  qdelta::qdelta qdelta::dlpack qdelta_runtime $<TARGET_NAME_IF_EXISTS:qdelta_cuda>)
+  qdelta::qdelta qdelta::dlpack qdelta_checker qdelta_runtime $<TARGET_NAME_IF_EXISTS:qdelta_cuda>)
 qdelta_set_warnings(qdelta_python)
 set_target_properties(qdelta_python PROPERTIES OUTPUT_NAME _native
   UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
@@ -23,6 +23,13 @@ target_compile_options(qdelta_python PRIVATE $<$<CONFIG:Release>:-O2>)
 
 if(SKBUILD)
   install(TARGETS qdelta_python LIBRARY DESTINATION qdelta COMPONENT python)
+  if(QDELTA_BUNDLE_OPENMP AND "gomp" IN_LIST OpenMP_CXX_LIB_NAMES)
+    # auditwheel would give it a new name. Under its own, the loader shares one copy with torch,
+    # and so one pool of threads.
+    file(REAL_PATH ${OpenMP_gomp_LIBRARY} gomp)
+    install(FILES ${gomp} DESTINATION qdelta RENAME libgomp.so.1 COMPONENT python)
+    set_target_properties(qdelta_python PROPERTIES INSTALL_RPATH $ORIGIN)
+  endif()
   return()
 endif()
 
