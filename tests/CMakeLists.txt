@@ -19,4 +19,5 @@ if(NOT QDELTA_ONLY AND NOT DEFINED CMAKE_UNITY_BUILD)
 endif()
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
+include(${PROJECT_SOURCE_DIR}/cmake/docs_blocks.cmake)
 qdelta_add_parts()

@@ -11,8 +11,13 @@ qdelta_add_test(cuda_properties SOURCES backends.cpp
 qdelta_add_test(cuda SOURCES backends.cpp decode.cpp device_calls.cpp fma_chunks.cpp
   kernel_choice.cpp tensor_cores.cpp tensor_core_gradients.cpp workspace.cpp
   LIBRARIES qdelta_cases qdelta_cuda CUDA::cudart_static)
-qdelta_add_test(cuda_errors SOURCES errors.cpp surface.cu
-  LIBRARIES qdelta_cuda CUDA::cudart_static)
+qdelta_add_test(cuda_errors SOURCES errors.cpp LIBRARIES qdelta_cuda CUDA::cudart_static)
+
+# It only has to compile, and qdelta_cuda has the machine code of its kernels.
+add_library(test_cuda_surface OBJECT surface.cu)
+target_link_libraries(test_cuda_surface PRIVATE qdelta_cuda qdelta_docs_blocks qdelta_test_support)
+target_compile_options(test_cuda_surface PRIVATE -fdevice-syntax-only)
+
 if(TARGET qdelta::c)
   qdelta_add_test(cuda_c SOURCES backends.cpp c_library.cpp
     LIBRARIES qdelta::c qdelta_cases qdelta_cuda CUDA::cudart_static)

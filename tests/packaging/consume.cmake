@@ -82,11 +82,26 @@ function(use_plain_compiler)
   run(./plain)
 endfunction()
 
+# The README's program, built and run by the README's command.
+function(use_readme)
+  file(READ ${SOURCE}/README.md page)
+  string(REGEX MATCH "```cpp\n([^`]*)```" _ "${page}")
+  file(WRITE ${work}/app.cpp "${CMAKE_MATCH_1}")
+  string(REGEX MATCH "\ng\\+\\+ ([^\n#]*)# prints ([^\n]*)" _ "${page}")
+  file(CREATE_LINK ${SOURCE}/include ${work}/include SYMBOLIC)
+  set(ENV{CPATH} ${XSIMD})
+  execute_process(COMMAND sh -c "${CXX} ${CMAKE_MATCH_1}" WORKING_DIRECTORY ${work}
+    OUTPUT_VARIABLE text COMMAND_ERROR_IS_FATAL ANY)
+  if(NOT text STREQUAL "${CMAKE_MATCH_2}\n")
+    message(FATAL_ERROR "It printed ${text}, and the README says ${CMAKE_MATCH_2}")
+  endif()
+endfunction()
+
 # With no exceptions and no compiler extensions either.
 function(use_single_header)
   run(${CMAKE_COMMAND} -DOUTPUT=${work}/single/qdelta.hpp -P ${SOURCE}/cmake/single_header.cmake)
   run(${CXX} -std=c++20 ${warnings} -pedantic -fno-exceptions -DQDELTA_PORTABLE -Isingle
-    -isystem ${EIGEN} ${CMAKE_CURRENT_LIST_DIR}/standard_only.cpp -o standard_only)
+    -isystem ${EIGEN} ${CMAKE_CURRENT_LIST_DIR}/beside_reference.cpp -o standard_only)
   run(./standard_only)
 
   set(message "chunk: expected 0 or more, got -1")

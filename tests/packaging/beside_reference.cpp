@@ -1,5 +1,6 @@
-// The single header, built with QDELTA_PORTABLE and without exceptions. With no argument it holds
-// the kernels to the reference. With "handler" or "default" it makes a bad call.
+// A short test for unusual builds: the single header, standard C++ alone, and other systems. With
+// no argument it holds the kernels to the reference. With "handler" or "default" it makes a bad
+// call.
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -58,7 +59,11 @@ int main(int count, char** arguments) {
     return 1;
   }
 
-  bool passed = std::string_view(cpu.instruction_set()) == "portable";
+  std::printf("%s kernels\n", cpu.instruction_set());
+  bool passed = true;
+#ifdef QDELTA_PORTABLE
+  passed = std::string_view(cpu.instruction_set()) == "portable";
+#endif
   qd::forward(qd::Reference{}, in, {}, expected);
   for (const qd::Method method : {qd::Method::recurrent, qd::Method::chunked}) {
     qd::fill(got, 0.0);

@@ -1,0 +1,26 @@
+# The target qdelta_docs_blocks has each C and C++ block of the manual as a file to include. The
+# second block of api.md is "blocks/api_2.inc".
+set(blocks_root ${CMAKE_CURRENT_BINARY_DIR}/docs_blocks)
+
+function(qdelta_extract_blocks page)
+  cmake_path(GET page STEM name)
+  file(READ ${page} text)
+  set(count 0)
+  while(text MATCHES "\n```(c|cpp)\n(.*)")
+    set(text "${CMAKE_MATCH_2}")
+    string(FIND "${text}" "\n```\n" length)
+    string(SUBSTRING "${text}" 0 ${length} code)
+    math(EXPR count "${count} + 1")
+    file(CONFIGURE OUTPUT ${blocks_root}/blocks/${name}_${count}.inc CONTENT "@code@\n" @ONLY)
+  endwhile()
+  if(count GREATER 0)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page})
+  endif()
+endfunction()
+
+file(GLOB pages ${PROJECT_SOURCE_DIR}/docs/*/*.md)
+foreach(page IN LISTS pages)
+  qdelta_extract_blocks(${page})
+endforeach()
+add_library(qdelta_docs_blocks INTERFACE)
+target_include_directories(qdelta_docs_blocks INTERFACE ${blocks_root})
