@@ -59,7 +59,7 @@ TEST_CASE("views come from pointers, containers and Eigen objects") {
   CHECK(view(values.data(), {2, 3}).get(1, 0) == 3);
   CHECK(view(values.data() + 5, {2, 3}, {-1, -2}).get(1, 2) == 0);
   CHECK(view(std::span<const float>(values), {3, 2}).get(2, 0) == 4);
-  const std::array indices{7L, 8L};
+  const std::array<Index, 2> indices{7, 8};
   CHECK(view(indices).dtype == DType::i64);
   static_assert(detail::Fleeting<std::vector<int>> && detail::Fleeting<Eigen::MatrixXd>);
   CHECK_THROWS_WITH(view(values, {4, 2}), "shape: expected 6 elements, got [4, 2]");
@@ -87,7 +87,7 @@ TEST_CASE("slices and transposes name the right elements, or say what is out of 
   CHECK(!View{}.slice(1, 0, 5));
   CHECK_THROWS_WITH(all.slice(1, 2, 4), "slice: expected a range within [0, 3], got [2, 4]");
   CHECK_THROWS_WITH(all.select(3, 0), "axis: expected 0 to 2, got 3");
-  CHECK_THROWS_WITH(Tensor({1L << 40, 1L << 40}), contains("fewer than 2^60 elements"));
+  CHECK_THROWS_WITH(Tensor({Index{1} << 40, Index{1} << 40}), contains("fewer than 2^60 elements"));
   CHECK_THROWS_WITH(Tensor({2, -1}), contains("no negative size"));
 }
 
