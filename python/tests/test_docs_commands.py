@@ -47,7 +47,7 @@ def test_a_command_of_the_program_runs(words, tmp_path):
     done = subprocess.run([PROGRAM, *words[1:]], cwd=tmp_path, capture_output=True, text=True)
 
     assert done.returncode == 0, done.stderr
-    assert done.stdout
+    assert done.stdout or (tmp_path / "OUT").stat().st_size
 
 
 def test_the_transcript_of_explain_is_what_it_prints():
