@@ -17,6 +17,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import qdelta
 from qdelta import memory
+from qdelta._layer_kernel import intercept
 from qdelta._patch import _plan, _transformers
 from qdelta._patch._discovery import innermost
 
@@ -45,6 +46,35 @@ def test_arguments_by_position():
     with qdelta.patch_transformers():
         assert_near(qwen.torch_chunk_gated_delta_rule(*tensors, 64, state, True, True), want)
         assert_near(qwen.torch_recurrent_gated_delta_rule(*tensors, state, True, True), want)
+
+
+def precisions_and_logits(model, tokens):
+    seen = set()
+
+    def note(call, proceed):
+        seen.add(call.precision)
+        return proceed(call)
+
+    with intercept(note), torch.no_grad():
+        return seen, model(tokens).logits.float()
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "mamba2"])
+def test_products_in_bf16_are_for_bf16_models_under_a_patch_that_asks(family):
+    model, tokens = build(family), token_ids(1, 40)
+    with qdelta.patch_transformers(precision="bf16"):
+        assert precisions_and_logits(model, tokens)[0] == {"auto"}
+        model = model.bfloat16()
+        with qdelta.patch_transformers():
+            seen, want = precisions_and_logits(model, tokens)
+            assert seen == {"auto"}
+        seen, got = precisions_and_logits(model, tokens)
+        assert seen == {"bf16"}
+        assert (got - want).norm() < 0.02 * want.norm()
+    with qdelta.patch_transformers():
+        assert precisions_and_logits(model, tokens)[0] == {"auto"}
+    with pytest.raises(ValueError, match='precision: expected "auto" or "bf16"'):
+        qdelta.patch_transformers(precision="f16")
 
 
 def as_module(function):

@@ -1,10 +1,12 @@
 """Puts our kernels in place of the functions that the layers of transformers and FLA call."""
 
 import threading
+from dataclasses import replace
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from qdelta._patch._plan import Plan, served, warn_once
+from qdelta._call import bad
+from qdelta._patch._plan import Plan, precisions, served, warn_once
 
 _lock = threading.RLock()
 _patches: dict[str, list["Patch"]] = {"transformers": [], "fla": []}
@@ -41,6 +43,7 @@ class Patch:
             if self in patches:
                 patches.remove(self)
                 self._served_at_end = served[self._library]
+                _note_precisions()
             if not patches:
                 for (module, name), original in _originals[self._library].items():
                     setattr(module, name, original)
@@ -61,6 +64,10 @@ class Patch:
         )
 
 
+def _note_precisions() -> None:
+    precisions[:] = [patch._plan.precision for patch in _patches["transformers"]]
+
+
 def _apply(library: str, plan: Plan) -> Patch:
     reasons = "; ".join(f"{name} {reason}" for name, reason in plan.skipped.items())
     if not plan.models:
@@ -73,6 +80,7 @@ def _apply(library: str, plan: Plan) -> Patch:
             _originals[library][module, name] = stock
             setattr(module, name, replacement)
         _patches[library].append(Patch(library, plan))
+        _note_precisions()
         return _patches[library][-1]
 
 
@@ -82,15 +90,21 @@ def _undo_all(library: str) -> None:
             patch.undo()
 
 
-def patch_transformers() -> Patch:
+def patch_transformers(*, precision: Literal["auto", "bf16"] = "auto") -> Patch:
     """Runs the linear attention of transformers' models on qdelta, loaded already or not.
 
     It lasts until `unpatch_transformers()` or the result's `undo()`, or to the end of a `with`
     block. A function or a call that qdelta cannot serve stays on stock code, with one warning.
+
+    Args:
+        precision: with "bf16", a bf16 model on a CPU that has a matrix unit multiplies in bf16 on
+            prompts. Of nested patches, the latest decides.
     """
+    if precision not in ("auto", "bf16"):
+        raise bad("precision", '"auto" or "bf16"', repr(precision))
     from qdelta._patch._transformers import plan
 
-    return _apply("transformers", plan())
+    return _apply("transformers", replace(plan(), precision=precision))
 
 
 def unpatch_transformers() -> None:

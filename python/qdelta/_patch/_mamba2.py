@@ -15,7 +15,7 @@ from qdelta._call import Call
 from qdelta._layer_kernel import layer_kernel
 from qdelta._patch._plan import Function
 from qdelta._patch._replacement import Arguments, device_obstacle, in_place_of
-from qdelta._patch._transformers_functions import kept_apart
+from qdelta._patch._transformers_functions import kept_apart, with_precision
 from qdelta._raw_gates import widen
 
 
@@ -58,7 +58,7 @@ def chunk_scan(
     dt = _time_step(dt, dt_bias, dt_softplus).clamp(dt_limit[0], dt_limit[1])
     call = _call(hidden_states, dt, A, B, C, initial_states)
     call = kept_apart(call, cu_seq_lens_q if cu_seqlens is None else cu_seqlens, seq_idx)
-    out, state = layer_kernel(call, bool(return_final_states))
+    out, state = layer_kernel(with_precision(call), bool(return_final_states))
     skip = D[:, None] if D is not None and D.ndim == 1 else D
     out = _with_skip_and_gate(out, hidden_states, skip, z)
     return (out, state) if return_final_states else out

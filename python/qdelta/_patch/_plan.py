@@ -12,6 +12,8 @@ Function = Callable[..., Any]
 
 #: The calls that qdelta has served in this process, by library.
 served: Counter[str] = Counter()
+#: The precision that each patch of transformers has asked for. The last one counts.
+precisions: list[str] = []
 _warned: set[str] = set()
 
 
@@ -24,6 +26,7 @@ class Plan:
     )
     models: set[str] = field(default_factory=set)
     skipped: dict[str, str] = field(default_factory=dict)
+    precision: str = "auto"
 
     @contextlib.contextmanager
     def skipping_on_error(self, name: str, reason: str) -> Iterator[None]:

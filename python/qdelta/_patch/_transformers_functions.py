@@ -16,7 +16,7 @@ from qdelta._call import Call, bad
 from qdelta._convolution import spread_positions
 from qdelta._layer_kernel import layer_kernel
 from qdelta._patch._discovery import innermost
-from qdelta._patch._plan import Function
+from qdelta._patch._plan import Function, precisions
 
 
 def _first_tokens(seq_idx: Tensor, rows: int, tokens: int) -> Tensor:
@@ -41,6 +41,13 @@ def kept_apart(call: Call, bounds: Tensor | None, seq_idx: Tensor | None) -> Cal
     return call._replace(g=call.g.masked_fill(first, -math.inf))
 
 
+def with_precision(call: Call) -> Call:
+    """Products in bf16, if the patch asks for them and the layer runs in bf16 on the CPU."""
+    if call.v.dtype == torch.bfloat16 and call.v.is_cpu and precisions[-1:] == ["bf16"]:
+        return call._replace(precision="bf16")
+    return call
+
+
 def delta_rule(
     query: Tensor,
     key: Tensor,
@@ -62,7 +69,7 @@ def delta_rule(
         l2norm=use_qk_l2norm_in_kernel,
     )  # fmt: skip
     call = kept_apart(call, cu_seq_lens_q if cu_seqlens is None else cu_seqlens, seq_idx)
-    out, state = layer_kernel(call, bool(output_final_state))
+    out, state = layer_kernel(with_precision(call), bool(output_final_state))
     return out if out.dtype == query.dtype else out.to(query.dtype), state
 
 
