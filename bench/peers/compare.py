@@ -1,41 +1,59 @@
-"""Times qdelta beside ONNX Runtime and ggml, once they are seen to compute the same thing."""
+"""Times qdelta beside other libraries, once they are seen to compute the same thing."""
 
 import argparse
 import math
+import re
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
+INSTALL = f"Run: pip install -r {Path(__file__).with_name('requirements.txt')}"
 try:
     import numpy as np
-    from with_ggml import Ggml
-    from with_onnxruntime import GatedDeltaNet, LinearAttention
-    from with_qdelta import Qdelta, describe_library
+    from with_qdelta import PRECISION_BF16, Qdelta, describe_library
     from workload import CannotRunError, Contender, Shape, Workload, draw
-
-    PEER_VERSIONS = {name: version(name) for name in ("onnxruntime", "llama-cpp-python")}
 except ImportError as error:
-    sys.exit(f"{error}. Run: pip install -r {Path(__file__).with_name('requirements.txt')}")
+    sys.exit(f"{error}. {INSTALL}")
 
+
+class Peer(NamedTuple):
+    module: str
+    contender: str
+    package: str
+    in_bf16: bool = False
+
+
+PEERS = {
+    "onnxruntime": Peer("with_onnxruntime", "LinearAttention", "onnxruntime"),
+    "onnxruntime-gdn": Peer("with_onnxruntime", "GatedDeltaNet", "onnxruntime"),
+    "ggml": Peer("with_ggml", "Ggml", "llama-cpp-python"),
+    "sglang": Peer("with_torch_operators", "SGLang", "torch", in_bf16=True),
+    "zentorch": Peer("with_torch_operators", "Zentorch", "torch", in_bf16=True),
+}
 SHAPES = (
     Shape("prefill", 1, 2048, 16, 32, 128, 128),
     Shape("prefill", 1, 2048, 6, 6, 128, 256),
     Shape("prefill", 1, 2048, 6, 6, 256, 512),
     Shape("per-key", 1, 2048, 32, 32, 128, 128),
     Shape("decode", 1, 1, 16, 32, 128, 128),
+    Shape("decode", 4, 1, 16, 32, 128, 128),
     Shape("decode", 32, 1, 16, 32, 128, 128),
 )
-TOLERANCE = 1e-5
+BF16_SHAPES = (Shape("bf16", 1, 2048, 16, 32, 128, 128), Shape("bf16", 1, 16384, 1, 1, 128, 128))
 TURN_SECONDS = 0.15
 PAUSE_SECONDS = 0.05  # lets the threads of the last contender stop spinning
 
 Makers = dict[str, Callable[[Workload, int], Contender]]
 
 
-def agreeing_contenders(makers: Makers, work: Workload, threads: int) -> dict[str, Contender]:
+def agreeing_contenders(
+    makers: Makers, work: Workload, threads: int, tolerance: float
+) -> dict[str, Contender]:
     """Those that can run the shape. One that differs from the first ends the comparison."""
     contenders = {}
     for name, make in makers.items():
@@ -49,7 +67,7 @@ def agreeing_contenders(makers: Makers, work: Workload, threads: int) -> dict[st
     for name, contender in contenders.items():
         for what, got, want in zip(("output", "state"), contender.results(), ours, strict=True):
             error = np.linalg.norm(got - want) / np.linalg.norm(want)
-            if not error <= TOLERANCE:
+            if not error <= tolerance:
                 sys.exit(f"{name} and qdelta differ by {error:.1e} in the {what} of {work.shape}")
     return contenders
 
@@ -76,7 +94,9 @@ def main() -> None:
     parser.add_argument("--build", type=Path, default=Path("build"), help="the build folder")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--filter", default="", help="only shapes whose name holds this")
+    parser.add_argument("--filter", default="", help="only shapes whose name matches this")
+    in_f32 = [name for name, peer in PEERS.items() if not peer.in_bf16]
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=in_f32)
     options = parser.parse_args()
     library = options.build.resolve() / "lib" / "libqdelta.so"
     if not library.exists():
@@ -84,24 +104,39 @@ def main() -> None:
     if min(options.rounds, *options.threads) < 1:
         parser.error("--rounds and --threads take 1 or more")
 
-    makers: Makers = {
-        "qdelta": partial(Qdelta, library),
-        "ORT LinearAttention": LinearAttention,
-        "ORT GatedDeltaNet": GatedDeltaNet,
-        "ggml": Ggml,
-    }
-    versions = {"qdelta": describe_library(library), **PEER_VERSIONS}
+    peers = {name: PEERS[name] for name in options.peers}
+    in_bf16 = any(peer.in_bf16 for peer in peers.values())
+    if in_bf16 and set(peers) & set(in_f32):
+        parser.error(
+            "sglang and zentorch take bf16 inputs, so time them apart from the other peers"
+        )
+
+    makers: Makers = {"qdelta": partial(Qdelta, library)}
+    if in_bf16:
+        makers = {
+            "qdelta": partial(Qdelta, library, precision=PRECISION_BF16),
+            "qdelta, f32 products": makers["qdelta"],
+        }
+    versions = {"qdelta": describe_library(library)}
+    try:
+        for name, peer in peers.items():
+            makers[name] = getattr(import_module(peer.module), peer.contender)
+            versions[peer.package] = version(peer.package)
+    except ImportError as error:
+        sys.exit(f"{error}. {INSTALL}")
+    shapes, dtype, tolerance = (BF16_SHAPES, "bf16", 1e-2) if in_bf16 else (SHAPES, "f32", 1e-5)
     print(", ".join(f"{name} {number}" for name, number in versions.items()))
-    print(f"GDN in f32, fastest call in ms. Each row's results agree within {TOLERANCE}.\n")
+    print(f"GDN in {dtype}, fastest call in ms. Each row's results agree within {tolerance}.\n")
     print_row("kind/BxT/Hk:Hv/KxV", "threads", *makers, "fastest peer / qdelta")
     print_row(*["---"] * (len(makers) + 3))
-    for shape in (shape for shape in SHAPES if options.filter in str(shape)):
+    for shape in (shape for shape in shapes if re.search(options.filter, str(shape))):
         work = draw(shape)
         for threads in options.threads:
-            times = fastest_times(agreeing_contenders(makers, work, threads), options.rounds)
+            contenders = agreeing_contenders(makers, work, threads, tolerance)
+            times = fastest_times(contenders, options.rounds)
             cells = [f"{1e3 * times[name]:.4g}" if name in times else "-" for name in makers]
-            ours = times.pop("qdelta")
-            print_row(shape, threads, *cells, f"{min(times.values(), default=math.nan) / ours:.2f}")
+            best = min((times[name] for name in peers if name in times), default=math.nan)
+            print_row(shape, threads, *cells, f"{best / times['qdelta']:.2f}")
 
 
 if __name__ == "__main__":

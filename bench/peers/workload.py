@@ -1,12 +1,13 @@
-"""One Gated DeltaNet call in f32, and what every contender has to offer for it."""
+"""One Gated DeltaNet call, and what every contender has to offer for it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.float32]
+Element = TypeVar("Element", bound=np.generic)
 
 
 class Shape(NamedTuple):
@@ -49,17 +50,26 @@ class Contender(Protocol):
         """The output and the final state, in the workload's layout."""
 
 
-def aligned(array: Array) -> Array:
+def aligned(array: NDArray[Element]) -> NDArray[Element]:
     """A row-major copy that starts on a cache line."""
-    room = np.empty(array.size + 16, np.float32)
-    start = -room.ctypes.data % 64 // 4
+    room = np.empty(array.size + 64, array.dtype)
+    start = -room.ctypes.data % 64 // array.itemsize
     copy = room[start : start + array.size].reshape(array.shape)
     copy[...] = array
     return copy
 
 
+def to_bf16(array: Array) -> NDArray[np.uint16]:
+    """The upper half of each number, since NumPy has no such type."""
+    return (array.view(np.uint32) >> 16).astype(np.uint16)
+
+
+def from_bf16(bits: NDArray[np.uint16]) -> Array:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
 def draw(shape: Shape) -> Workload:
-    """Unit queries and keys, and mild decay."""
+    """Unit queries and keys, and mild decay. The kind "bf16" has inputs which that type holds."""
     kind, batch, tokens, key_heads, value_heads, key_dim, value_dim = shape
     random = np.random.default_rng(0)
 
@@ -69,15 +79,18 @@ def draw(shape: Shape) -> Workload:
     def uniform(*sizes: int) -> Array:
         return random.random(sizes, np.float32)
 
+    def stored(array: Array) -> Array:
+        return from_bf16(to_bf16(array)) if kind == "bf16" else array
+
     q, k = normal(2, batch, tokens, key_heads, key_dim)
     per_head = (batch, tokens, value_heads)
     per_key = (key_dim,) if kind == "per-key" else ()
     return Workload(
         shape,
-        q=q / np.linalg.norm(q, axis=-1, keepdims=True),
-        k=k / np.linalg.norm(k, axis=-1, keepdims=True),
-        v=normal(*per_head, value_dim),
+        q=stored(q / np.linalg.norm(q, axis=-1, keepdims=True)),
+        k=stored(k / np.linalg.norm(k, axis=-1, keepdims=True)),
+        v=stored(normal(*per_head, value_dim)),
         g=np.float32(-0.1) * uniform(*per_head, *per_key),
-        beta=uniform(*per_head),
+        beta=stored(uniform(*per_head)),
         state=normal(batch, value_heads, key_dim, value_dim),
     )
