@@ -14,6 +14,17 @@ if(NOT QDELTA_SANITIZE MATCHES thread AND NOT CMAKE_CROSSCOMPILING)
 endif()
 
 get_target_property(instruction_sets qdelta_runtime QDELTA_INSTRUCTION_SETS)
+if(avx512 IN_LIST instruction_sets)
+  add_library(bf16_in_registers OBJECT bf16_in_registers.cpp)
+  target_include_directories(bf16_in_registers PRIVATE ..)
+  target_link_libraries(bf16_in_registers PRIVATE qdelta::qdelta)
+  target_compile_options(bf16_in_registers PRIVATE
+    $<TARGET_PROPERTY:qdelta_kernels_avx512,COMPILE_OPTIONS>)
+  target_link_libraries(test_cpu PRIVATE bf16_in_registers)
+  target_compile_definitions(test_cpu PRIVATE QDELTA_WITH_AVX512)
+  add_test(NAME private_symbols_bf16 COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DNAME=avx512
+    -DOBJECT=$<TARGET_OBJECTS:bf16_in_registers> -P ${CMAKE_CURRENT_SOURCE_DIR}/private_symbols.cmake)
+endif()
 list(REMOVE_ITEM instruction_sets neon)  # it has no rival in its program
 foreach(name IN LISTS instruction_sets)
   add_test(NAME private_symbols_${name} COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DNAME=${name}

@@ -25,12 +25,12 @@ std::vector<Backend> cpu_backends() {
       if (in.q.dtype == DType::bf16) options.precision = Precision::bf16;
       forward(*cpu, in, states, out, options);
     };
-    const bool real = name == "amx";  // the emulation is slow
+    const bool real = !name.starts_with("emulated");  // an emulation is slow
     all.push_back({.name = name,
                    .forward = in_bf16,
                    .tuned_sizes = {16, 32, 40, real ? 128 : 72},
                    .rounds_operands = true,
-                   .cases = real ? 60 : 24});
+                   .cases = real ? 60 : 16});
   }
   return all;
 }

@@ -5,7 +5,8 @@
 
 namespace qdelta::test {
 
-/// "emulated tiles", and "amx" if this processor has it.
+/// "emulated tiles" and "emulated dot products", and those of "amx" and "avx512-bf16" that this
+/// processor has.
 std::vector<std::string> matrix_units();
 
 /// For the name of an instruction set or of a matrix unit.

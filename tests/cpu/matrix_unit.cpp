@@ -1,5 +1,6 @@
-// Products in bf16, on the real unit if there is one, and on an emulation of it.
-#include "cpu/emulated_tiles.hpp"
+// Products in bf16, on the units that this processor has, and on emulations of all.
+#include "cpu/bf16_in_registers.hpp"
+#include "cpu/emulated_products.hpp"
 #include "cpu/executors.hpp"
 #include "properties/cases.hpp"
 #include "qdelta/cpu/launch.hpp"
@@ -13,13 +14,26 @@ const runtime::KernelTable& kBaseline = runtime::sse2_kernels;
 const runtime::KernelTable& kBaseline = runtime::neon_kernels;
 #endif
 
+using S = detail::Simd<float, detail::NativeIsa>;
+
+template <bool kOnTiles>
 Index forward_emulated(const detail::Problem& problem, const detail::cpu::Task& task,
                        std::byte* scratch) {
-  using S = detail::Simd<float, detail::NativeIsa>;
-  if (task.kernel != detail::cpu::Kernel::chunked_bf16) {
-    return kBaseline.forward(problem, task, scratch);
-  }
-  return detail::cpu::launch_on_tiles<S, EmulatedTiles<S>>(problem, task, scratch);
+  EmulatedProducts<S>::on_tiles = kOnTiles;
+  return detail::cpu::launch_in_bf16<S, EmulatedProducts<S>>(problem, task, scratch);
+}
+
+/// The baseline's kernels, and another for products in bf16.
+template <auto kForward>
+runtime::Cpu with_products(int threads) {
+  runtime::KernelTable kernels = kBaseline;
+  kernels.has_matrix_unit = [] { return true; };
+  kernels.forward = [](const detail::Problem& problem, const detail::cpu::Task& task,
+                       std::byte* scratch) {
+    const bool in_bf16 = task.kernel == detail::cpu::Kernel::chunked_bf16;
+    return (in_bf16 ? kForward : kBaseline.forward)(problem, task, scratch);
+  };
+  return {{.threads = threads}, kernels};
 }
 
 constexpr Options kInBf16{.precision = Precision::bf16};
@@ -76,18 +90,22 @@ TEST_CASE("products in bf16 are within their bounds on every kind of input") {
 }  // namespace
 
 std::vector<std::string> matrix_units() {
-  std::vector<std::string> names{"emulated tiles"};
+  std::vector<std::string> names{"emulated tiles", "emulated dot products"};
   if (*choice_in_bf16(runtime::cpu(), generate({})).obstacle == '\0') names.emplace_back("amx");
+#ifdef QDELTA_WITH_AVX512
+  if (runtime::instruction_sets()[0] == "avx512" && has_avx512_bf16())
+    names.emplace_back("avx512-bf16");
+#endif
   return names;
 }
 
 runtime::Cpu executor_named(const std::string& name, int threads) {
-  if (name != "emulated tiles")
-    return runtime::cpu({.threads = threads}, name == "amx" ? "" : name);
-  runtime::KernelTable kernels = kBaseline;
-  kernels.has_matrix_unit = [] { return true; };
-  kernels.forward = forward_emulated;
-  return {{.threads = threads}, kernels};
+  if (name == "emulated tiles") return with_products<forward_emulated<true>>(threads);
+  if (name == "emulated dot products") return with_products<forward_emulated<false>>(threads);
+#ifdef QDELTA_WITH_AVX512
+  if (name == "avx512-bf16") return with_products<forward_on_avx512_bf16>(threads);
+#endif
+  return runtime::cpu({.threads = threads}, name == "amx" ? "" : name);
 }
 
 }  // namespace qdelta::test

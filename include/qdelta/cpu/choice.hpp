@@ -65,7 +65,8 @@ inline SequenceChoice choose_chunks(const Problem& problem, const Hardware& hard
   }
   if (hardware.has_matrix_unit()) return {Kernel::chunked_bf16, reason, ""};
   return {Kernel::chunked, reason,
-          "the products are in f32, because the processor, the system or the build lacks AMX"};
+          "the products are in f32, because the processor, the system or the build lacks a faster "
+          "unit: AMX, or AMD's AVX-512 BF16"};
 }
 
 /// The choice depends on this sequence's length alone, so its result does not depend on the batch.

@@ -111,14 +111,16 @@ class Chunk : public Packing<S> {
     Operands<S>::exponentiate(since_start, count);
     state_decay.set_for_all_keys(total);
 
+    Real* factors = log_decay_;
+    Operands<S>::exponentiate(factors, count);
     for (Index j = 0; j < count; j += kLanes) {
       const Vec token = S::count_from(j);
-      Vec exponent = S::zero();
-      for (Index i = j; i < count; ++i) {  // log D_ij = g_{j+1} + … + g_i
-        exponent += lanewise::select(token < Vec(Real(i)), Vec(log_decay_[i]), S::zero());
-        S::store(ratios[i] + j, S::exp(exponent));
+      Vec ratio(Real(1));
+      for (Index i = j; i < count; ++i) {  // D_ij = α_{j+1} ⋯ α_i
+        ratio *= lanewise::select(token < Vec(Real(i)), Vec(factors[i]), Vec(Real(1)));
+        S::store(ratios[i] + j, ratio);
       }
-      S::store(until_end + j, S::load(ratios[count - 1] + j));
+      S::store(until_end + j, ratio);
     }
   }
 

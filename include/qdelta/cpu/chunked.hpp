@@ -2,6 +2,7 @@
 #pragma once
 
 #include "qdelta/cpu/panel.hpp"
+#include "qdelta/cpu/shared_grams.hpp"
 
 namespace qdelta::detail::cpu {
 
@@ -21,6 +22,7 @@ class ChunkedKernel {
         callers_(problem, task),
         committed_(problem.committed(task.sequence)),
         width_(round_up(task.columns, kPanel)),
+        grams_(task.shared_grams, task.slices, gram_bytes(problem)),
         packing_(problem, arena),
         chunk_(problem, arena),
         stages_(chunk_, problem, arena, prefetcher_),
@@ -34,12 +36,14 @@ class ChunkedKernel {
       state(member).read(callers_.initial(head(member)));
       save(0, member);
     }
-    for (Tokens tokens = chunk_at(sequence, sequence.begin); tokens.count > 0;) {
+    tokens_to_share_ = chunk_at(sequence, sequence.begin);
+    for (Tokens tokens = tokens_to_share_; tokens.count > 0; ++chunks_done_) {
+      if (task_.shared_grams != nullptr && chunks_done_ % task_.slices == 0) share_grams(sequence);
       const Tokens next = chunk_at(sequence, tokens.first + tokens.count);
       for (Index member = 0; member < task_.heads; ++member) {
         for (Index query_in_group = 0; query_in_group < problem_.query_group_size();
              ++query_in_group) {
-          stages_.prepare(packing_, tokens, head(member), query_in_group);
+          prepare(tokens, member, query_in_group);
           const bool last = member + 1 == task_.heads;
           if (query_in_group == 0) queue_prefetch(last ? next : tokens, last ? 0 : member + 1);
           run_chunk(tokens, member, query_in_group);
@@ -77,10 +81,41 @@ class ChunkedKernel {
     if (done == committed_) state(member).write(callers_.final(head(member)));
   }
 
+  /// Forms up to two of this task's share of the Gram matrices, and so gets ahead of their use.
+  void share_grams(const Sequence& sequence) {
+    const auto skip = [&](Index chunks) {
+      for (to_share_ += chunks; chunks > 0; --chunks) {
+        tokens_to_share_ = chunk_at(sequence, tokens_to_share_.first + tokens_to_share_.count);
+      }
+    };
+    if (chunks_done_ == 0) skip(task_.slice);
+    const Index end = min_of(grams_.reach(task_.slice, chunks_done_), to_share_ + 2 * task_.slices);
+    for (; to_share_ < end && tokens_to_share_.count > 0; skip(task_.slices)) {
+      stages_.prepare(packing_, tokens_to_share_, head(0), 0);
+      std::memcpy(grams_.gram(to_share_), chunk_.gram.data, std::size_t(gram_bytes(problem_)));
+      grams_.publish(to_share_);
+      packing_.clear();
+    }
+  }
+
+  void prepare(Tokens tokens, Index member, Index query_in_group) {
+    if (task_.shared_grams == nullptr || !grams_.has(chunks_done_)) {
+      return stages_.prepare(packing_, tokens, head(member), query_in_group);
+    }
+    chunk_.prepare(packing_, tokens, head(member), query_in_group,
+                   [this] { chunk_.gram.data = static_cast<Real*>(grams_.gram(chunks_done_)); });
+  }
+
   void queue_prefetch(Tokens tokens, Index member) {
     prefetcher_.clear();
     if (tokens.count == 0) return;
     const Index h = head(member);
+    if (task_.shared_grams != nullptr) {
+      prefetcher_.add(grams_.entry(chunks_done_ + 1), grams_.entry_bytes());
+      if ((chunks_done_ + 1) % task_.slices == 0) {
+        packing_.prefetch(prefetcher_, problem_, tokens_to_share_, h, 0);
+      }
+    }
     chunk_.prefetch(prefetcher_, packing_, tokens, h, 0);
     prefetcher_.add(task_.own_columns(token_block(problem_.v, tokens, h)));
     prefetcher_.add(task_.own_columns(token_block(problem_.out, tokens, problem_.output_head(h))));
@@ -91,40 +126,45 @@ class ChunkedKernel {
   /// Tiles can work on the caller's memory itself if it has their type and width.
   template <class Void>
   [[nodiscard]] bool fits_tiles(const BasicBlock<Void>& block) const {
-    return block.dtype == dtype_of<Real> && block.column_stride == 1 && block.columns == width_;
+    return Stages::takes(block.dtype) && block.column_stride == 1 && block.columns == width_;
   }
 
-  Rows<const Real> values(Tokens tokens, Index h) const {
+  template <class Void>
+  [[nodiscard]] BasicBlock<Void> block_of(Rows<Real> scratch, Tokens tokens) const {
+    return {scratch.data, dtype_of<Real>, tokens.count, width_, scratch.stride, 1};
+  }
+
+  Block values(Tokens tokens, Index h) const {
     const Block v = task_.own_columns(token_block(problem_.v, tokens, h));
-    if (chunk_.erases() && fits_tiles(v)) return {static_cast<const Real*>(v.data), v.row_stride};
+    if (chunk_.erases() && fits_tiles(v)) return v;
     Pack<S>::read(v, z_, width_);
     // With x = 0 there is nothing to solve: Z = Diag(β) V.
     if (!chunk_.erases() && problem_.beta) {
       for (Index i = 0; i < tokens.count; ++i) S::scale(z_[i], chunk_.beta[i], z_[i], width_);
     }
-    return {z_.data, z_.stride};
+    return block_of<const void>(z_, tokens);
   }
 
   /// The first query head of a group solves for Z on the way, and the last updates the state.
   void run_chunk(Tokens tokens, Index member, Index query_in_group) {
     const Index h = head(member);
-    const Rows<const Real> v = query_in_group == 0 ? values(tokens, h) : Rows<const Real>{};
+    const Block v = query_in_group == 0 ? values(tokens, h) : Block{};
     const MutableBlock target = task_.own_columns(
         token_block(problem_.out, tokens, problem_.output_head(h, query_in_group)));
     const bool direct = fits_tiles(target);
-    const Rows<Real> out =
-        direct ? Rows<Real>{static_cast<Real*>(target.data), target.row_stride} : out_;
+    const MutableBlock out = direct ? target : block_of<void>(out_, tokens);
     for (Index column = 0; column < width_; column += kPanel) {
       const Panel<S, kVectors> panel = state(member).panel(column);
       const Rows<Real> z = z_.from(0, column);
       if (query_in_group == 0 && chunk_.erases()) {
-        stages_.solve_and_read(panel, v.from(0, column), z, out.from(0, column));
+        stages_.solve_and_read(panel, v.some_columns(column, kPanel), z,
+                               out.some_columns(column, kPanel));
       } else {
-        stages_.read(panel, z, out.from(0, column));
+        stages_.read(panel, z, out.some_columns(column, kPanel));
       }
       if (query_in_group + 1 == problem_.query_group_size()) stages_.update_state(panel, z);
     }
-    if (!direct) Pack<S>::write(out, target);
+    if (!direct) Pack<S>::write(out_, target);
   }
 
   const Problem& problem_;
@@ -132,6 +172,10 @@ class ChunkedKernel {
   TaskStates<S> callers_;
   Index committed_;
   Index width_;
+  SharedGrams grams_;
+  Index chunks_done_ = 0;
+  Index to_share_ = 0;  ///< the next chunk whose Gram matrix this task forms for the others
+  Tokens tokens_to_share_{};
   Prefetcher prefetcher_;
   Packing<S> packing_;
   Chunk<S> chunk_;

@@ -86,7 +86,7 @@ class BasicCpu {
   template <class Job>
   void run_job(Job job) {
     std::byte* memory = memory_for(job.needs.bytes());
-    job.set_shared_memory(memory);
+    job.prepare_shared_memory(memory);
     detail::cpu::TaskQueues queues(job, memory);
     if (queues.threads() == 1) {
       queues.serve(0);

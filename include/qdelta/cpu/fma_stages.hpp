@@ -17,8 +17,20 @@ class FmaStages : public PanelStages<S, kVectors> {
         chunk_(chunk),
         spare_{arena.take<Real>(chunk_size(problem) * kTileWidth<S, kVectors>)} {}
 
+  /// The types of v and of the output that the stages work on in the caller's memory.
+  static bool takes(DType dtype) { return dtype == dtype_of<Real>; }
+
   void prepare(const Packing<S>& packing, Tokens tokens, Index head, Index query_in_group) {
     chunk_.prepare(packing, tokens, head, query_in_group);
+  }
+
+  void solve_and_read(Panel<S, kVectors> state, const Block& v, Rows<Real> z,
+                      const MutableBlock& out) const {
+    PanelStages<S, kVectors>::solve_and_read(state, v.as<const Real>(), z, out.as<Real>());
+  }
+
+  void read(Panel<S, kVectors> state, Rows<Real> z, const MutableBlock& out) const {
+    PanelStages<S, kVectors>::read(state, z, out.as<Real>());
   }
 
   void update_state(Panel<S, kVectors> state, Rows<Real> z) const {

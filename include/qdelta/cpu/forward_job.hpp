@@ -8,6 +8,7 @@
 #include "qdelta/cpu/choice.hpp"
 #include "qdelta/cpu/plan.hpp"
 #include "qdelta/cpu/queues.hpp"
+#include "qdelta/cpu/shared_grams.hpp"
 
 namespace qdelta::detail::cpu {
 
@@ -27,6 +28,7 @@ class ForwardJob {
       task.kernel = choice_for(length).kernel;
       needs.scratch_bytes = max_of(needs.scratch_bytes, kernels.forward(problem, task, nullptr));
     }
+    if (shares_grams()) needs.shared_bytes = count() / plan_.slices() * grams_at(nullptr).bytes();
   }
 
   [[nodiscard]] KernelChoice report() const {
@@ -43,9 +45,13 @@ class ForwardJob {
     return report;
   }
 
-  /// Tasks share no memory, so there is nothing to set up or to finish.
-  void set_shared_memory(std::byte*) {}
-  void keep_sequences_whole() {}
+  /// One thread does this before the tasks start. Without it they share nothing.
+  void prepare_shared_memory(std::byte* memory) {
+    if (needs.shared_bytes == 0) return;
+    shared_ = memory;
+    for (Index task = 0; task < count(); task += plan_.slices()) grams_at(grams_of(task)).clear();
+  }
+  void use_unprepared_memory(std::byte*) {}
   void finish(TaskRange) const {}
 
   [[nodiscard]] Index count() const { return plan_.count(); }
@@ -65,6 +71,7 @@ class ForwardJob {
     if (sequence.slot >= 0) {
       task.kernel = choice_for(sequence.length()).kernel;
       task.is_last = is_last;
+      if (shared_ != nullptr) task.shared_grams = grams_of(index);
       kernels_.forward(problem_, task, scratch);
     } else if (index % plan_.per_sequence() == 0) {
       zero_output(sequence);
@@ -79,6 +86,22 @@ class ForwardJob {
   }
 
  private:
+  /// All slices have to run at once, and each to have one Gram matrix for a chunk. In bf16 that
+  /// takes less time to form than to fetch.
+  [[nodiscard]] bool shares_grams() const {
+    const Index chunk = chunk_size(problem_);
+    return plan_.slices() > 1 && count() <= needs.threads && plan_.task(0).heads == 1 &&
+           problem_.query_group_size() == 1 && problem_.decay != Decay::per_key &&
+           chunk <= kLargestSharedChunk && plan_.longest >= kFewestChunksToShare * chunk &&
+           choice_for(plan_.longest).kernel == Kernel::chunked;
+  }
+  [[nodiscard]] SharedGrams grams_at(std::byte* memory) const {
+    return {memory, plan_.slices(), gram_bytes(problem_)};
+  }
+  [[nodiscard]] std::byte* grams_of(Index task) const {
+    return shared_ + task / plan_.slices() * grams_at(nullptr).bytes();
+  }
+
   [[nodiscard]] SequenceChoice choice_for(Index length) const {
     return choose_kernel(problem_, length, {kernels_.vector_bytes(), kernels_.has_matrix_unit});
   }
@@ -98,6 +121,7 @@ class ForwardJob {
   const Kernels& kernels_;
   const Problem& problem_;
   Plan plan_;
+  std::byte* shared_ = nullptr;
 };
 
 }  // namespace qdelta::detail::cpu

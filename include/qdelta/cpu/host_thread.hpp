@@ -47,8 +47,7 @@ class CpuThread {
     auto job = detail::cpu::job_for(kernels_, call, count_);
     detail::require_workspace(workspace_, job.needs.bytes());
     auto* memory = static_cast<std::byte*>(workspace_.data);
-    job.set_shared_memory(memory);
-    job.keep_sequences_whole();
+    job.use_unprepared_memory(memory);
     detail::cpu::TaskRange own;
     job.split([&](int thread, detail::cpu::TaskRange tasks) {
       if (thread == index_) own = tasks;

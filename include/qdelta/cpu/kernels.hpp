@@ -5,7 +5,6 @@
 #include "qdelta/cpu/fma_stages.hpp"
 #include "qdelta/cpu/launch.hpp"
 #include "qdelta/cpu/recurrent.hpp"
-#include "qdelta/simd/amx.hpp"
 
 namespace qdelta::detail::cpu {
 
@@ -17,17 +16,18 @@ struct Kernels {
   static Index vector_bytes() { return sizeof(typename Simd<float, Isa>::Vec); }
 
   static bool has_matrix_unit() {
-#ifdef QDELTA_HAS_AMX
-    return AmxTiles<Simd<float, Isa>>::available();
+#ifdef QDELTA_HAS_AVX512_BF16
+    return X86PairProducts<Simd<float, Isa>>::available();
 #else
     return false;
 #endif
   }
 
   static Index forward(const Problem& problem, const Task& task, std::byte* scratch) {
-#ifdef QDELTA_HAS_AMX
+#ifdef QDELTA_HAS_AVX512_BF16
     if (task.kernel == Kernel::chunked_bf16) {
-      return launch_on_tiles<Simd<float, Isa>, AmxTiles<Simd<float, Isa>>>(problem, task, scratch);
+      using S = Simd<float, Isa>;
+      return launch_in_bf16<S, X86PairProducts<S>>(problem, task, scratch);
     }
 #endif
     return problem.options.precision == Precision::f64

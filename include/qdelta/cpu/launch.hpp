@@ -15,12 +15,12 @@ Index launch(const Call& call, const Work& task, const Sequence& sequence, std::
   return arena.used();
 }
 
-/// The same for the chunk loop on a matrix unit, whose tiles decide the size of a chunk.
-template <class S, class Tiles>
-Index launch_on_tiles(Problem problem, const Task& task, std::byte* scratch) {
+/// The same for the chunk loop with products in bf16, whose blocks decide the size of a chunk.
+template <class S, class Products>
+Index launch_in_bf16(Problem problem, const Task& task, std::byte* scratch) {
   problem.options.chunk = kMatrixChunk;
-  return launch<ChunkedKernel<S, MatrixStages<S, Tiles>>>(problem, task,
-                                                          problem.sequence(task.sequence), scratch);
+  return launch<ChunkedKernel<S, MatrixStages<S, Products>>>(
+      problem, task, problem.sequence(task.sequence), scratch);
 }
 
 }  // namespace qdelta::detail::cpu

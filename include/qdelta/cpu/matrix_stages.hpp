@@ -2,15 +2,15 @@
 #pragma once
 
 #include "qdelta/cpu/panel.hpp"
+#include "qdelta/simd/pair_products.hpp"
 
 namespace qdelta::detail::cpu {
 
 /// The products with the state and the Gram matrix take operands rounded to bf16, and sum in f32.
 /// The state, the solve and the sums over a chunk's own tokens stay in f32, as in `PanelStages`.
 ///
-/// `Tiles` has the members of `AmxTiles`. It multiplies pairs of numbers, and any pairing does
-/// that both operands share: here, term d of a block of 32 goes with term d + 16.
-template <class S, class Tiles>
+/// `Products` has the members of `X86PairProducts`.
+template <class S, class Products>
 class MatrixStages {
   using Vec = typename S::Vec;
   static constexpr int kLanes = S::kLanes;
@@ -46,18 +46,21 @@ class MatrixStages {
     if (chunk_.per_key()) round_operands();
   }
 
-  void solve_and_read(Panel state, Rows<const float> v, Rows<float> z, Rows<float> out) {
+  /// The types of v and of the output that the stages work on in the caller's memory.
+  static bool takes(DType dtype) { return dtype == DType::f32 || dtype == DType::bf16; }
+
+  void solve_and_read(Panel state, const Block& v, Rows<float> z, const MutableBlock& out) {
     multiply_with_state(state);
     for (Index at = 0; at < kBlock; at += kTileWidth<S>) {
-      within_.solve_and_read(StateReads<float>{sums_.from(0, at)}, v.from(0, at), z.from(0, at),
-                             out.from(0, at));
+      within_.solve_and_read(StateReads<float>{sums_.from(0, at)}, Values(v, at), z.from(0, at),
+                             Output(out, at));
     }
   }
 
-  void read(Panel state, Rows<float> z, Rows<float> out) {
+  void read(Panel state, Rows<float> z, const MutableBlock& out) {
     multiply_with_state(state);
     for (Index at = 0; at < kBlock; at += kTileWidth<S>) {
-      within_.read(StateReads<float>{sums_.from(0, at)}, z.from(0, at), out.from(0, at));
+      within_.read(StateReads<float>{sums_.from(0, at)}, z.from(0, at), Output(out, at));
     }
   }
 
@@ -69,7 +72,9 @@ class MatrixStages {
     });
     const auto sums_of = [&](Index d) { return sums_.from(d % (2 * kBlock)); };
     for (Index d = 0; d <= padded_keys_; d += kBlock) {
-      if (d < padded_keys_) multiply(keys_t_.from(d), right_, kHalf, sums_of(d));
+      if (d < padded_keys_)
+        products_.multiply(keys_t_.from(d), right_, min_of(keys_ - d, kBlock),
+                           ceil_div(chunk_.count, 2), sums_of(d));
       if (d > 0) decay_and_add(state, d - kBlock, sums_of(d - kBlock));
     }
   }
@@ -82,49 +87,64 @@ class MatrixStages {
  private:
   static constexpr Index kRowsPerPrefetch = 4;
 
-  /// A block of 32 × 32 sums, each over `depth` pairs.
-  QDELTA_CPU_INLINE void multiply(Rows<float> left, Rows<float> right, Index depth,
-                                  Rows<float> to) {
-    tiles_.template zero<0>();
-    tiles_.template zero<1>();
-    tiles_.template zero<2>();
-    tiles_.template zero<3>();
-    for (Index d = 0; d < depth; d += kHalf) {
-      tiles_.template load<4>(left.from(0, d));
-      tiles_.template load<6>(right.from(d, 0));
-      tiles_.template add_product<0, 4, 6>();
-      tiles_.template load<7>(right.from(d, kHalf));
-      tiles_.template add_product<1, 4, 7>();
-      tiles_.template load<5>(left.from(kHalf, d));
-      tiles_.template add_product<2, 5, 6>();
-      tiles_.template add_product<3, 5, 7>();
+  /// A strip of two vectors of a block in f32 or bf16, which is converted in registers.
+  template <class Void>
+  class Strip {
+   public:
+    QDELTA_CPU_INLINE Strip(const BasicBlock<Void>& block, Index column)
+        : data_(static_cast<Byte*>(block.some_columns(column, kTileWidth<S>).data)),
+          row_bytes_(block.row_stride * size_of(block.dtype)),
+          is_bf16_(block.dtype == DType::bf16) {}
+
+    QDELTA_CPU_INLINE void load(Index row, Vec (&to)[2]) const {
+      const void* from = data_ + row * row_bytes_;
+      if (is_bf16_) {
+        to[0] = Convert<S>::load(static_cast<const bf16*>(from));
+        to[1] = Convert<S>::load(static_cast<const bf16*>(from) + kLanes);
+      } else {
+        to[0] = S::load(static_cast<const float*>(from));
+        to[1] = S::load(static_cast<const float*>(from) + kLanes);
+      }
     }
-    tiles_.template store<0>(to);
-    tiles_.template store<1>(to.from(0, kHalf));
-    tiles_.template store<2>(to.from(kHalf, 0));
-    tiles_.template store<3>(to.from(kHalf, kHalf));
-  }
+
+    QDELTA_CPU_INLINE void store(Index row, const Vec (&from)[2]) const {
+      void* to = data_ + row * row_bytes_;
+      if (is_bf16_) {
+        const typename S::Register pairs = Products::pair_neighbours(from[0], from[1]);
+        std::memcpy(to, &pairs, sizeof pairs);
+      } else {
+        S::store(static_cast<float*>(to), from[0]);
+        S::store(static_cast<float*>(to) + kLanes, from[1]);
+      }
+    }
+
+   private:
+    using Byte = typename BasicBlock<Void>::Byte;
+
+    Byte* data_;
+    Index row_bytes_;
+    bool is_bf16_;
+  };
+  using Values = Strip<const void>;
+  using Output = Strip<void>;
 
   /// Makes 16 rows of pairs from the 32 rows after `first`, which `get(row, column)` gives. Rows
   /// from `end` on are zero.
   template <class Get>
   static QDELTA_CPU_INLINE void pair_rows(Index first, Index end, Index width, Rows<float> to,
                                           const Get& get) {
-    if (first + kBlock <= end) {
-      for (Index j = first; j < first + kHalf; ++j) {
-        QDELTA_UNROLL_BY_4
-        for (Index at = 0; at < width; at += kLanes) {
-          S::store(to[j - first] + at, Tiles::pair_up(get(j, at), get(j + kHalf, at)));
-        }
-      }
-      return;
-    }
-    for (Index j = 0; j < kHalf; ++j) {
-      const Index low = first + j;
-      const Index high = low + kHalf;
+    const Index whole = min_of((end - first) / 2, kHalf);
+    for (Index j = 0; j < whole; ++j) {
+      const Index row = first + 2 * j;
+      QDELTA_UNROLL_BY_4
       for (Index at = 0; at < width; at += kLanes) {
-        S::store(to[j] + at, Tiles::pair_up(low < end ? get(low, at) : S::zero(),
-                                            high < end ? get(high, at) : S::zero()));
+        S::store(to[j] + at, Products::pair_lanes(get(row, at), get(row + 1, at)));
+      }
+    }
+    for (Index j = whole; j < kHalf; ++j) {
+      const Index row = first + 2 * j;
+      for (Index at = 0; at < width; at += kLanes) {
+        S::store(to[j] + at, Products::pair_lanes(row < end ? get(row, at) : S::zero(), S::zero()));
       }
     }
   }
@@ -133,12 +153,12 @@ class MatrixStages {
   void pair_columns(Rows<float> from, Index rows, Rows<float> to) const {
     const Index width = key_width_;
     const Index padded = padded_keys_;
-    for (Index d = 0; d < padded / 2; d += kLanes) {
-      const Index low = d / kHalf * kBlock + d % kHalf;
-      const Index high = low + kHalf;
-      for (Index row = 0; row < rows; ++row) {
-        S::store(to[row] + d, Tiles::pair_up(low < width ? S::load(from[row] + low) : S::zero(),
-                                             high < width ? S::load(from[row] + high) : S::zero()));
+    for (Index row = 0; row < rows; ++row) {
+      const auto get = [&](Index d) QDELTA_INLINE_LAMBDA {
+        return d < width ? S::load(from[row] + d) : S::zero();
+      };
+      for (Index d = 0; d < padded; d += 2 * kLanes) {
+        S::store(to[row] + d / 2, Products::pair_neighbours(get(d), get(d + kLanes)));
       }
     }
   }
@@ -154,8 +174,10 @@ class MatrixStages {
 
   /// e_i·k_j and q_i·k_j
   void form_gram() {
-    pair_columns(chunk_.keys, chunk_.count, spare_);
-    Pack<S>::transpose(spare_, chunk_.count, padded_keys_ / 2, right_);
+    const bool among_pairs = chunk_.keys.data == chunk_.pairs.data;
+    if (!among_pairs) pair_columns(chunk_.keys, chunk_.count, spare_);
+    Pack<S>::transpose(among_pairs ? pairs_.alternate(0) : spare_, chunk_.count, padded_keys_ / 2,
+                       right_);
     multiply_with_pairs(chunk_.gram);
   }
 
@@ -169,8 +191,9 @@ class MatrixStages {
   }
 
   void multiply_with_pairs(Rows<float> to) {
-    for (Index row = 0; row < 2 * chunk_.count; row += kBlock) {
-      multiply(pairs_.from(row), right_, padded_keys_ / 2, to.from(row));
+    for (Index row = 0, rows = 2 * chunk_.count; row < rows; row += kBlock) {
+      products_.multiply(pairs_.from(row), right_, min_of(rows - row, kBlock), ceil_div(keys_, 2),
+                         to.from(row));
     }
   }
 
@@ -191,7 +214,7 @@ class MatrixStages {
     }
   }
 
-  Tiles tiles_;
+  Products products_;
   Chunk<S>& chunk_;
   PanelStages<S> within_;
   Prefetcher& prefetcher_;

@@ -33,17 +33,17 @@ class PanelStages {
 
   /// Solves (I + A) Z = Diag(β) (V − X̄ S) by forward substitution, and forms
   /// O = scale · (Q̄ S + P Z) in the same pass over S. `v` may be `z`. `State` is `Panel` or
-  /// `StateReads`.
-  template <class State>
-  void solve_and_read(State state, Rows<const Real> v, Rows<Real> z, Rows<Real> out) const {
+  /// `StateReads`, and `Values` and `Output` are `Rows` or have `load` and `store` for a row.
+  template <class State, class Values = Rows<const Real>, class Output = Rows<Real>>
+  void solve_and_read(State state, Values v, Rows<Real> z, Output out) const {
     for_each_tile<kFullRows / 2>(chunk_.count, [&]<int kTokens>(Index first, Constant<kTokens>) {
       solve_and_read_tile<kTokens>(first, state, v, z, out);
     });
   }
 
   /// O alone, where Z is known.
-  template <class State>
-  void read(State state, Rows<Real> z, Rows<Real> out) const {
+  template <class State, class Output = Rows<Real>>
+  void read(State state, Rows<Real> z, Output out) const {
     for_each_tile<kFullRows>(chunk_.count, [&]<int kTokens>(Index first, Constant<kTokens>) {
       read_tile<kTokens>(first, state, z, out);
     });
@@ -95,6 +95,26 @@ class PanelStages {
   }
 
  private:
+  template <class Values>
+  static QDELTA_CPU_INLINE void load_row(const Values& from, Index row, Vec (&to)[kVectors]) {
+    if constexpr (requires { from.load(row, to); }) {
+      from.load(row, to);
+    } else {
+      QDELTA_UNROLL
+      for (int j = 0; j < kVectors; ++j) to[j] = S::load(from[row] + j * S::kLanes);
+    }
+  }
+  template <class Output>
+  static QDELTA_CPU_INLINE void store_row(const Output& to, Index row,
+                                          const Vec (&from)[kVectors]) {
+    if constexpr (requires { to.store(row, from); }) {
+      to.store(row, from);
+    } else {
+      QDELTA_UNROLL
+      for (int j = 0; j < kVectors; ++j) S::store(to[row] + j * S::kLanes, from[j]);
+    }
+  }
+
   /// Sets a tile of zeros to the state times rows first, first + step, … of the pairs.
   template <int kRows>
   QDELTA_CPU_INLINE void read_state(PanelTile<kRows>& tile, Index first, Index step,
@@ -110,9 +130,8 @@ class PanelStages {
   }
 
   /// Rows 2i and 2i + 1 of the tile become z and o of token first + i.
-  template <int kTokens, class State>
-  void solve_and_read_tile(Index first, State state, Rows<const Real> v, Rows<Real> z,
-                           Rows<Real> out) const {
+  template <int kTokens, class State, class Values, class Output>
+  void solve_and_read_tile(Index first, State state, Values v, Rows<Real> z, Output out) const {
     const Chunk<S>& c = chunk_;
     PanelTile<2 * kTokens> tile;
     read_state(tile, 2 * first, 1, state);
@@ -121,10 +140,11 @@ class PanelStages {
       // X S = E S + Diag(λ) Q S
       if (c.lambda != nullptr) tile.add_row(2 * i, c.lambda[first + i], tile.at[2 * i + 1]);
       const Real gamma = c.since_start[first + i];
+      Vec value[kVectors];
+      load_row(v, first + i, value);
       QDELTA_UNROLL
       for (int j = 0; j < kVectors; ++j) {
-        const Vec value = S::load(v[first + i] + j * S::kLanes);
-        tile.at[2 * i][j] = S::fma(Vec(-gamma), tile.at[2 * i][j], value);
+        tile.at[2 * i][j] = S::fma(Vec(-gamma), tile.at[2 * i][j], value[j]);
       }
       tile.scale_row(2 * i + 1, gamma);
     }
@@ -140,12 +160,12 @@ class PanelStages {
       }
       tile.scale_row(2 * j + 1, scale_);
       tile.store_row(2 * j, z[first + j]);
-      tile.store_row(2 * j + 1, out[first + j]);
+      store_row(out, first + j, tile.at[2 * j + 1]);
     }
   }
 
-  template <int kTokens, class State>
-  void read_tile(Index first, State state, Rows<Real> z, Rows<Real> out) const {
+  template <int kTokens, class State, class Output>
+  void read_tile(Index first, State state, Rows<Real> z, Output out) const {
     const Chunk<S>& c = chunk_;
     const Rows<Real> p = c.scores.alternate(1).from(first);
     PanelTile<kTokens> tile;
@@ -157,8 +177,8 @@ class PanelStages {
     for (int i = 0; i < kTokens; ++i) {
       for (int j = 0; j <= i; ++j) tile.add_row(i, p[i][first + j], z[first + j]);
       tile.scale_row(i, scale_);
+      store_row(out, first + i, tile.at[i]);
     }
-    tile.store(out.from(first));
   }
 
   const Chunk<S>& chunk_;

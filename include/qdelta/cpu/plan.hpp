@@ -52,12 +52,15 @@ class Plan {
             .first_place = within / slices() * heads_,
             .heads = heads_,
             .first_column = first_column,
-            .columns = min_of(columns_, shape_.value_dim - first_column)};
+            .columns = min_of(columns_, shape_.value_dim - first_column),
+            .slice = within % slices(),
+            .slices = slices()};
   }
 
- private:
+  /// The tasks that have one head, which are neighbours.
   [[nodiscard]] Index slices() const { return ceil_div(shape_.value_dim, columns_); }
 
+ private:
   /// Large tasks share more work, and small ones fill more threads. Takes the cut that finishes
   /// first, counting the batch as `sequences` copies of its longest sequence.
   void choose_cut(const Problem& problem, double sequences) {

@@ -9,15 +9,12 @@
 #include <cstddef>
 #include <new>
 
-#include "qdelta/core/config.hpp"
+#include "qdelta/cpu/tuning.hpp"
 #include "qdelta/simd/float_mode.hpp"
 
 namespace qdelta::detail::cpu {
 
 using Clock = std::chrono::steady_clock;
-
-/// Processors fetch cache lines in pairs, so threads keep this far apart.
-inline constexpr Index kApartBytes = 128;
 
 /// A job's workspace has what its tasks share, and then a queue and scratch for each thread.
 struct Needs {

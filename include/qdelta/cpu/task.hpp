@@ -27,6 +27,9 @@ struct Task {
   Index columns = 0;
   Kernel kernel = Kernel::chunked;
   bool is_last = false;  ///< the task after it is another thread's
+  Index slice = 0;       ///< which of the tasks that have these heads
+  Index slices = 1;
+  std::byte* shared_grams = nullptr;  ///< the memory of their `SharedGrams`, if they have that
 
   template <class Void>
   [[nodiscard]] QDELTA_CPU_INLINE BasicBlock<Void> own_columns(

@@ -30,6 +30,13 @@ inline constexpr Index kColumnGrain = 32;
 inline constexpr Index kNarrowestSlice = 16;
 /// Packing q and k and their Gram matrices cost as much as this many columns of a state.
 inline constexpr Index kSharedWorkInColumns = 16;
+/// Such threads form Gram matrices for each other up to this many chunks ahead of the slowest.
+inline constexpr Index kSharedGrams = 64;
+/// They do so for sequences of at least this many chunks, of at most this many tokens.
+inline constexpr Index kFewestChunksToShare = 16;
+inline constexpr Index kLargestSharedChunk = 32;
+/// Processors fetch cache lines in pairs, so threads keep this far apart.
+inline constexpr Index kApartBytes = 128;
 /// Reading and writing a state costs as much as this many tokens of a chunk.
 inline constexpr Index kStateCostInTokens = 4;
 /// State elements times tokens that make another thread worth waking.

@@ -4,15 +4,15 @@
 // Besides, g++ 12's intrinsics do not tell the compiler what memory they read.
 #pragma once
 
+#include "qdelta/simd/avx512_bf16.hpp"
 #include "qdelta/simd/rows.hpp"
-#include "qdelta/simd/vector.hpp"
 
-#if defined(QDELTA_VECTOR_INSTRUCTIONS) && defined(__AVX512BW__) && defined(__linux__)
-#define QDELTA_HAS_AMX 1
+#ifdef QDELTA_HAS_AVX512_BF16
 
-#include <cpuid.h>
+#ifdef __linux__
 #include <sys/syscall.h>
 #include <unistd.h>
+#endif
 
 #include <cstdint>
 
@@ -21,21 +21,22 @@ namespace qdelta::detail {
 /// This thread has the tiles while the object lives. The host's own configuration is then restored.
 template <class S>
 class AmxTiles {
-  using Vec = typename S::Vec;
-
  public:
   /// Linux lends the tiles only to a process that has asked for them, which this does.
   static bool available() {
+#ifdef __linux__
     static const bool granted = [] {
       constexpr unsigned kTilesAndBf16 = 1U << 24 | 1U << 22;  // in EDX of leaf 7.0
-      constexpr unsigned kBf16Conversions = 1U << 5;           // in EAX of leaf 7.1
       constexpr long kRequestPermission = 0x1023, kTileData = 18;
       unsigned a = 0, b = 0, c = 0, d = 0;
       return __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 && (d & kTilesAndBf16) == kTilesAndBf16 &&
-             __get_cpuid_count(7, 1, &a, &b, &c, &d) != 0 && (a & kBf16Conversions) != 0 &&
+             Avx512Bf16<S>::available() &&
              syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
     }();
     return granted;
+#else
+    return false;
+#endif
   }
 
   AmxTiles() {
@@ -47,16 +48,6 @@ class AmxTiles {
   ~AmxTiles() { __asm__ __volatile__("ldtilecfg %0" : : "m"(saved_)); }
   AmxTiles(const AmxTiles&) = delete;
   AmxTiles& operator=(const AmxTiles&) = delete;
-
-  /// Rounds both to bf16. Each lane of the result holds the pair of their entries.
-  static QDELTA_CPU_INLINE Vec pair_up(Vec first, Vec second) {
-    __m512i halves;
-    __asm__("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(__m512(second)), "v"(__m512(first)));
-    const __m512i order =
-        _mm512_set_epi16(31, 15, 30, 14, 29, 13, 28, 12, 27, 11, 26, 10, 25, 9, 24, 8, 23, 7, 22, 6,
-                         21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
-    return _mm512_castsi512_ps(_mm512_permutexvar_epi16(order, halves));
-  }
 
   template <int kTile>
   QDELTA_CPU_INLINE void zero() {

@@ -51,6 +51,11 @@ struct BasicBlock {
   [[nodiscard]] QDELTA_CPU_INLINE BasicBlock some_rows(Index first, Index count) const {
     return transposed().some_columns(first, count).transposed();
   }
+  /// For a block whose rows are contiguous, and of this type.
+  template <class Stored>
+  [[nodiscard]] QDELTA_CPU_INLINE Rows<Stored> as() const {
+    return {static_cast<Stored*>(data), row_stride};
+  }
   [[nodiscard]] QDELTA_CPU_INLINE BasicBlock transposed() const {
     return {data, dtype, columns, rows, column_stride, row_stride};
   }

@@ -58,6 +58,14 @@ struct Tile {
 
   /// tile += left · right, over `depth` terms in order.
   QDELTA_CPU_INLINE void add_product(Left<Real> left, Rows<Real> right, Index depth) {
+    add_product(left, right, depth,
+                [](Vec a, Vec b, Vec sum) QDELTA_INLINE_LAMBDA { return S::fma(a, b, sum); });
+  }
+
+  /// The same, with `add_term(a, b, sum)` in the place of an FMA.
+  template <class AddTerm>
+  QDELTA_CPU_INLINE void add_product(Left<Real> left, Rows<Real> right, Index depth,
+                                     AddTerm add_term) {
     QDELTA_UNROLL_BY_4
     for (Index d = 0; d < depth; ++d, left.data += left.across, right.data += right.stride) {
       Vec row[kVectors];
@@ -67,7 +75,7 @@ struct Tile {
       for (int i = 0; i < kRows; ++i) {
         const Vec factor(left.data[i * left.down]);
         QDELTA_UNROLL
-        for (int j = 0; j < kVectors; ++j) at[i][j] = S::fma(factor, row[j], at[i][j]);
+        for (int j = 0; j < kVectors; ++j) at[i][j] = add_term(factor, row[j], at[i][j]);
       }
     }
   }

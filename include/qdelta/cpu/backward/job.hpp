@@ -44,7 +44,7 @@ class BackwardJob {
     return {"chunked-backward", Method::recurrent, needs.bytes(), reason, reason};
   }
 
-  void set_shared_memory(std::byte* memory) {
+  void prepare_shared_memory(std::byte* memory) {
     beta_.set_memory(memory);
     lambda_.set_memory(memory + beta_.bytes());
     problem_.wanted.beta = beta_.by_head();
@@ -52,7 +52,10 @@ class BackwardJob {
   }
 
   /// For threads that cannot wait for each other: `finish` then needs only one thread's tasks.
-  void keep_sequences_whole() { whole_sequences_ = needs.shared_bytes > 0; }
+  void use_unprepared_memory(std::byte* memory) {
+    prepare_shared_memory(memory);
+    whole_sequences_ = needs.shared_bytes > 0;
+  }
 
   /// Comes after these tasks have run.
   void finish(TaskRange tasks) const {
