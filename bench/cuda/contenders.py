@@ -1,161 +1,166 @@
-"""qdelta and its peers behind one interface, and a clock for both."""
+"""qdelta and its peers behind one interface."""
 
-from __future__ import annotations
-
-import ctypes
+import math
 import os
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from importlib.metadata import distributions
+from typing import Any
 
 import torch
-from workloads import Inputs, with_gradients
+from torch import Tensor
+from workloads import LOWEST_KEY_GATE, Inputs, Workload, bounds_of
+
+import qdelta
 
 # FLA would otherwise hand its calls to FlashQLA, which is timed under its own name.
 os.environ["FLA_FLASH_QLA"] = "0"
 
-Results = tuple[torch.Tensor, torch.Tensor]
-Gradients = tuple[torch.Tensor, ...]
-
-# In the order of qdelta::DType.
-_DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32]
-_Axes = ctypes.c_int64 * 5
+Results = dict[str, Tensor]
 
 
-class _Tensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("dtype", ctypes.c_int32),
-        ("rank", ctypes.c_int32),
-        ("shape", _Axes),
-        ("strides", _Axes),
-    )
-
-
-class _Argument(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("tensor", _Tensor), ("option", ctypes.c_int64))
-
-
-def _describe(name: str, value: torch.Tensor | int) -> _Argument:
-    if isinstance(value, int):
-        return _Argument(name.encode(), _Tensor(), value)
-    axes = _Axes(*value.shape), _Axes(*value.stride())
-    tensor = _Tensor(value.data_ptr(), _DTYPES.index(value.dtype), value.dim(), *axes)
-    return _Argument(name.encode(), tensor)
-
-
-class Qdelta:
-    """The kernels in a built libqdelta_bench_cuda.so."""
-
-    def __init__(self, library: Path) -> None:
-        self._library = ctypes.CDLL(str(library.resolve()))
-        self._library.bench_run.restype = ctypes.c_char_p
-        self._library.bench_free_workspaces.restype = ctypes.c_size_t
-
-    def forward(self, x: Inputs) -> Results:
-        out = x.v.new_empty(x.v.shape)
-        final = torch.empty(x.state_shape(), device="cuda")
-        self.run(x, final_state=final, out=out)
-        return out, final
-
-    def train(self, x: Inputs, d_out: torch.Tensor) -> Gradients:
-        """The output, and then the gradients of `x.leaves()`."""
-        out, _ = self.forward(x)
-        gradients = tuple(map(torch.empty_like, x.leaves()))
-        names = ("grad_q", "grad_k", "grad_v", "grad_g", "grad_beta", "grad_lam")
-        self.run(x, grad_out=d_out, **dict(zip(names, gradients, strict=False)))
-        return out, *gradients
-
-    def free_workspaces(self) -> int:
-        """Returns their bytes."""
-        return int(self._library.bench_free_workspaces())
-
-    def run(self, x: Inputs, **others: torch.Tensor | int | None) -> None:
-        """Keywords are those of the Python package. An enumeration is given by its number."""
-        names = ("q", "k", "v", "g", "beta", "lam", "cu_seqlens", "l2norm")
-        given = {name: getattr(x, name) for name in names}
-        given |= {"initial_state": x.initial, "state_layout": x.value_first, **others}
-        arguments = [_describe(name, value) for name, value in given.items() if value is not None]
-        if error := self._library.bench_run(
-            (_Argument * len(arguments))(*arguments),
-            ctypes.c_size_t(len(arguments)),
-            ctypes.c_void_p(torch.cuda.current_stream().cuda_stream),
-        ):
-            raise RuntimeError(error.decode())
-
-
-def _fla(x: Inputs) -> Results:
-    from fla import ops
-
-    method = "fused_recurrent" if x.q.shape[1] == 1 else "chunk"
-    out, final = getattr(ops, f"{method}_{'kda' if x.g.dim() == 4 else 'gated_delta_rule'}")(
-        q=x.q,
-        k=x.k,
-        v=x.v,
-        g=x.g,
-        beta=x.beta,
-        initial_state=x.initial,
-        output_final_state=True,
-        use_qk_l2norm_in_kernel=x.l2norm,
-        state_v_first=x.value_first,
-        cu_seqlens=x.cu_seqlens,
-    )
-    return out, final
-
-
-def _flashqla(x: Inputs) -> Results:
-    from flash_qla import chunk_gated_delta_rule
-
-    out, final = chunk_gated_delta_rule(
-        x.q, x.k, x.v, x.g, x.beta, output_final_state=True, use_qk_l2norm_in_kernel=x.l2norm
-    )
-    return out, final
+def _leaves(x: Inputs) -> Inputs:
+    floating = {n: t for n, t in x.items() if isinstance(t, Tensor) and t.is_floating_point()}
+    return {name: tensor.detach().requires_grad_() for name, tensor in floating.items()}
 
 
 @dataclass(frozen=True)
-class Peer:
+class Contender:
     name: str
-    forward: Callable[[Inputs], Results]
+    package: str
+    takes: Callable[[Workload], bool]
+    #: From the rule's name and the converted inputs to the output and the final state.
+    call: Callable[[str, Inputs], Any]
+    #: To its own conventions. This is not timed, as the kernels before it could do it.
+    convert: Callable[[Inputs], Inputs] = dict
+    value_first: bool = False
 
-    def train(self, x: Inputs, d_out: torch.Tensor) -> Gradients:
-        return with_gradients(lambda leaves: self.forward(leaves)[0], x, d_out)
+    @property
+    def version(self) -> str | None:
+        return next((found.version for found in distributions(name=self.package)), None)
+
+    def results(self, rule: str, x: Inputs, d_out: Tensor | None = None) -> Results:
+        """In qdelta's conventions, and with the gradients if `d_out` is given."""
+        leaves = {} if d_out is None else _leaves(x)
+        out, state = self.call(rule, self.convert(x | leaves))
+        out = out.reshape(x["v"].shape)
+        results = {"output": out, "state": state.mT if self.value_first else state}
+        if d_out is not None:
+            gradients = torch.autograd.grad(out, list(leaves.values()), d_out.to(out.dtype))
+            results |= {f"d{name}": d for name, d in zip(leaves, gradients, strict=True)}
+        return {name: result.detach() for name, result in results.items()}
+
+    def work(self, rule: str, x: Inputs, d_out: Tensor | None = None) -> Callable[[], object]:
+        """What is timed."""
+        x = self.convert(x)
+        if d_out is None:
+            return lambda: self.call(rule, x)
+        leaves = _leaves(x)
+        x, wanted = x | leaves, list(leaves.values())
+        given = d_out.view(*x["v"].shape[:-2], *d_out.shape[2:])  # packed, if the inputs are
+        return lambda: torch.autograd.grad(self.call(rule, x)[0], wanted, given)
 
 
-FLA = Peer("FLA", _fla)
-FLASHQLA = Peer("FlashQLA", _flashqla)
+def _rwkv7(function: Any, x: Inputs) -> Any:
+    """With the options that FLA's own layer sets, which choose its fastest kernels."""
+    vectors = (x[name] for name in ("q", "g", "k", "v", "a", "b"))
+    options = {"safe_gate": True, "lower_bound": -math.exp(-0.5), "chunk_size": 64}
+    return function(*vectors, output_final_state=True, **options)
 
 
-def peak_bytes(work: Callable[[], object]) -> int:
-    """The most that torch has allocated during a call, beyond what it had before."""
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    work()
-    return torch.cuda.max_memory_allocated() - before
+def _qdelta(rule: str, x: Inputs) -> Any:
+    if rule == "RWKV-7":
+        return _rwkv7(qdelta.fla.chunk_rwkv7, x)
+    return (qdelta.advance(**x), x["state"]) if "state" in x else qdelta.forward(**x)
 
 
-def seconds(work: Callable[[], object], calls: int = 4, replays: int = 15) -> float:
-    """The median time of one call, from replays of a CUDA graph that makes several."""
-    work()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(calls):
-            work()
-    marks = [torch.Event("cuda", enable_timing=True) for _ in range(replays + 1)]
-    for mark in marks:
-        graph.replay()
-        mark.record()
-    torch.cuda.synchronize()
-    spans = (marks[i].elapsed_time(marks[i + 1]) for i in range(replays))
-    return 1e-3 * statistics.median(spans) / calls
+_IN_FLA = {
+    "linear attention": "simple_gla",
+    "simple GLA": "simple_gla",
+    "GLA": "gla",
+    "GDN": "gated_delta_rule",
+    "KDA": "kda",
+    "RWKV-7": "rwkv7",
+}
 
 
-def copy_bandwidth() -> float:
-    """Bytes read plus bytes written in a second, by a copy of 1 GiB."""
-    source = torch.randn(1 << 28, device="cuda")
-    target = torch.empty_like(source)
-    return (
-        2
-        * source.nbytes
-        / min(seconds(lambda: target.copy_(source)), seconds(lambda: torch.neg(source, out=target)))
-    )
+def _fla(rule: str, x: Inputs) -> Any:
+    from fla import ops
+
+    method = "fused_recurrent" if x["q"].shape[1] == 1 else "chunk"
+    function = getattr(ops, f"{method}_{_IN_FLA[rule]}")
+    return _rwkv7(function, x) if rule == "RWKV-7" else function(**x, output_final_state=True)
+
+
+def _for_fla(x: Inputs) -> Inputs:
+    """Its faster kernel for KDA is used wherever the gate allows it."""
+    others = {name: value for name, value in x.items() if name != "state_layout"}
+    if "beta" in x and x["g"].dim() == 4 and x["g"].min() >= LOWEST_KEY_GATE:
+        others["safe_gate"] = True
+    return others | {"state_v_first": x.get("state_layout") == "vk"}
+
+
+def _packed(x: Inputs) -> Inputs:
+    batch, tokens = x["q"].shape[:2]
+    rows = {name: x[name].flatten(0, 1) for name in ("q", "k", "v", "g", "beta")}
+    return rows | {"cu_seqlens": x.get("cu_seqlens", bounds_of([tokens] * batch))}
+
+
+def _flashinfer(rule: str, x: Inputs) -> Any:
+    from flashinfer.gdn_prefill import chunk_gated_delta_rule
+
+    return chunk_gated_delta_rule(**x, output_final_state=True)
+
+
+def _for_flashinfer(x: Inputs) -> Inputs:
+    return _packed(x | {"g": x["g"].exp()})
+
+
+def _cudnn(rule: str, x: Inputs) -> Any:
+    from cudnn.linear_attention import gated_delta_net, kimi_delta_attention
+
+    function = kimi_delta_attention if rule == "KDA" else gated_delta_net
+    return function(**x, output_final_state=True)
+
+
+def _for_cudnn(x: Inputs) -> Inputs:
+    """Its kernels for Hopper want a key head for each value head."""
+    group = x["v"].shape[2] // x["k"].shape[2]
+    x = _packed(x | {name: x[name].repeat_interleave(group, dim=2) for name in "qk"})
+    return x | {"cu_seqlens": x["cu_seqlens"].int()}
+
+
+def _flashqla(rule: str, x: Inputs) -> Any:
+    from flash_qla import chunk_gated_delta_rule
+
+    return chunk_gated_delta_rule(**x, output_final_state=True)
+
+
+def _is_plain_prefill(w: Workload, *rules: str) -> bool:
+    """All that the peers with a fused kernel take."""
+    plain = w.dtype == torch.bfloat16 and w.key_dim == w.value_dim == 128 and not w.time_innermost
+    return plain and w.tokens > 1 and w.rule in rules
+
+
+QDELTA = Contender("qdelta", "qdelta", lambda _: True, _qdelta)
+FLA = Contender("FLA", "fla-core", lambda w: w.rule in _IN_FLA, _fla, _for_fla)
+PEERS = (
+    FLA,
+    Contender(
+        "FlashInfer",
+        "flashinfer-python",
+        lambda w: _is_plain_prefill(w, "GDN") and not w.training,
+        _flashinfer,
+        _for_flashinfer,
+        value_first=True,
+    ),
+    Contender(
+        "cuDNN",
+        "nvidia-cudnn-frontend",
+        lambda w: _is_plain_prefill(w, "GDN", "KDA"),
+        _cudnn,
+        _for_cudnn,
+        value_first=True,
+    ),
+    Contender("FlashQLA", "flash-qla", lambda w: _is_plain_prefill(w, "GDN"), _flashqla),
+)

@@ -1,64 +1,75 @@
-"""What an engine's options cost, each beside the plain call."""
+"""What an engine pays for a step on states in a pool, and for calling from Python."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import product
 
 import torch
-from contenders import Qdelta, seconds
-from workloads import Shape, draw
+from contenders import QDELTA
+from table import Rows, microseconds
+from timing import Work, eager_seconds, seconds
+from workloads import DEVICE, Workload, draw
 
-Rows = Iterator[list[str]]
+import qdelta
 
 BATCH = 256
 DRAFTS = 4
 CYCLE = 8  # deferred decode writes the state once in this many steps
 
 
-def _step_seconds(ours: Qdelta, pool: torch.Tensor, layout: str, tokens: int, commit: int) -> float:
-    """Of a call that keeps the first `commit` tokens of each sequence in the pool."""
-    x = draw(Shape(BATCH, tokens, 16, 32))
-    x = replace(x, initial=pool, l2norm=True, value_first=layout == "vk")
-    slots = torch.randperm(BATCH, device="cuda")
+def _step(pool: torch.Tensor, layout: str, tokens: int, commit: int) -> Work:
+    """A call that keeps the first `commit` tokens of each sequence in the pool."""
+    x = draw(Workload("GDN", BATCH, tokens, 16, 32))
+    x.pop("initial_state", None)
+    slots = torch.randperm(BATCH, device=DEVICE)
     kept = torch.full_like(slots, commit) if commit < tokens else None
-    out = torch.empty_like(x.v)
-    return seconds(partial(ours.run, x, final_state=pool, slots=slots, commit=kept, out=out))
+    x |= {"state": pool, "slots": slots, "commit": kept, "l2norm": True, "state_layout": layout}
+    return QDELTA.work("GDN", x)
 
 
-def speculation(ours: Qdelta) -> Rows:
+def speculation() -> Rows:
     """The call for drafts also takes in as many tokens, which were accepted the time before."""
     yield ["States", "Scaling them, µs", "One step", "Four drafts", "Deferred step"]
     for dtype, layout in product((torch.float32, torch.bfloat16), ("kv", "vk")):
-        pool = torch.randn(BATCH, 32, 128, 128, device="cuda", dtype=dtype)
-        step = partial(_step_seconds, ours, pool, layout)
-        cycle = [step(pending, 0) for pending in range(1, CYCLE)] + [step(CYCLE, CYCLE)]
-        scaling = seconds(partial(pool.mul_, 0.999))
-        times = scaling, step(1, 1), step(2 * DRAFTS, DRAFTS), sum(cycle) / CYCLE
+        pool = torch.randn(BATCH, 32, 128, 128, device=DEVICE, dtype=dtype)
+        calls = [(1, 1), (2 * DRAFTS, DRAFTS), (CYCLE, CYCLE), *((n, 0) for n in range(1, CYCLE))]
+        step, drafts, *cycle = seconds(*(_step(pool, layout, *call) for call in calls))
+        times = *seconds(partial(pool.mul_, 0.999)), step, drafts, sum(cycle) / CYCLE
         name = "f32" if dtype == torch.float32 else "bf16"
-        yield [f"{name}, {layout}", *(f"{1e6 * time:.0f}" for time in times)]
+        yield [f"{name}, {layout}", *map(microseconds, times)]
 
 
-def _time_innermost(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+def _layers(w: Workload, count: int) -> Work:
+    """Calls whose outputs are the next one's values, and a single backward pass through all."""
+    x = {name: tensor.requires_grad_() for name, tensor in draw(w).items()}
+    d_out = torch.randn_like(x["v"])
+    own = [
+        {name: x[name].detach().requires_grad_() for name in x.keys() - {"v"}} for _ in range(count)
+    ]
+    leaves = [x["v"], *(tensor for inputs in own for tensor in inputs.values())]
+
+    def work() -> object:
+        v = x["v"]
+        for inputs in own:
+            v, _ = qdelta.forward(v=v, **inputs)
+        return torch.autograd.grad(v, leaves, d_out)
+
+    return work
 
 
-def prefill_options(ours: Qdelta) -> Rows:
-    intervals = (512, 528, 80)
-    snapshots = (f"Snapshots every {every}" for every in intervals)
-    others = "batch_invariant", "Without β"
-    yield ["B, T, Hk/Hv, K×V", "Plain, µs", "Time innermost", *snapshots, *others]
-    for shape in (Shape(1, 4096, 32, 32), Shape(8, 4096, 16, 32), Shape(1, 32768, 2, 8)):
-        x = draw(shape)
-        final = torch.empty(x.state_shape(), device="cuda")
-        run = partial(ours.run, out=torch.empty_like(x.v), final_state=final)
-        q, k, v = map(_time_innermost, (x.q, x.k, x.v))
-        times = [seconds(partial(run, x)), seconds(partial(run, replace(x, q=q, k=k, v=v)))]
-        for every in intervals:
-            kept = final.new_empty(shape.batch, shape.tokens // every, *final.shape[1:])
-            times.append(seconds(partial(run, x, snapshots=kept, snapshot_every=every)))
-        times.append(seconds(partial(run, x, batch_invariant=True)))
-        times.append(seconds(partial(run, x, beta=None)))
-        yield [str(shape), *(f"{1e6 * time:.0f}" for time in times)]
+def _eager_row(name: str, work: Work) -> list[str]:
+    (graph,), (done, queued) = seconds(work), eager_seconds(work)
+    ratio = f"{done / graph:.2f}"
+    return [name, microseconds(graph), microseconds(done), ratio, microseconds(queued)]
+
+
+def eager() -> Rows:
+    """The host's time is what Python, autograd and the launches take."""
+    yield ["From torch", "In a graph, µs", "Eager", "Eager / graph", "The host's time"]
+    training = Workload("GDN", 2, 2048, 16, 32, training=True)
+    yield _eager_row(str(training), _layers(training, 1))
+    with torch.autograd.set_multithreading_enabled(False):
+        row = _eager_row("the same, with autograd on the calling thread", _layers(training, 1))
+    yield row
+    yield _eager_row("four such layers in one backward pass", _layers(training, 4))
+    for w in (Workload("GDN", *size, 16, 32) for size in ((2, 2048), (1, 512), (1, 1))):
+        yield _eager_row(str(w), QDELTA.work(w.rule, draw(w)))

@@ -1,124 +1,144 @@
-"""The calls that are timed, their inputs, and their exact results."""
+"""The calls that are timed, and their inputs."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+import itertools
+import math
+import random
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import logsigmoid, normalize
+
+DEVICE = "cuda"
+
+#: The arguments of `qdelta.forward` or `qdelta.advance`, by name. RWKV-7 has `a` and `b` too.
+Inputs = dict[str, Any]
+
+#: What each rule takes beside q, k and v.
+RULES = {
+    "linear attention": (),
+    "simple GLA": ("g",),
+    "GLA": ("g per key",),
+    "DeltaNet": ("beta",),
+    "GDN": ("g", "beta"),
+    "KDA": ("g per key", "beta"),
+    "Q-Delta": ("g", "beta", "lam"),
+    "RWKV-7": ("a", "b"),
+}
+
+#: GLM-5 and Ling bound KDA's gate here, and cuDNN's kernel relies on it.
+LOWEST_KEY_GATE = -5.0
 
 
 @dataclass(frozen=True)
-class Shape:
+class Workload:
+    """One call. A sequence of a single token is a decode step, and starts from a state."""
+
+    rule: str
     batch: int
     tokens: int
     key_heads: int
     value_heads: int
     key_dim: int = 128
     value_dim: int = 128
+    _: KW_ONLY
+    dtype: torch.dtype = torch.bfloat16
+    training: bool = False  #: forward and backward
+    documents: bool = False  #: packed, with log-normal lengths whose median is 400
+    time_innermost: bool = False
+    value_first: bool = False  #: states of [N, Hv, V, K]
 
     def __str__(self) -> str:
-        heads = f"{self.key_heads}/{self.value_heads}"
-        return f"{self.batch}, {self.tokens}, {heads}, {self.key_dim}×{self.value_dim}"
+        notes = {
+            f"{self.key_dim}×{self.value_dim}": (self.key_dim, self.value_dim) != (128, 128),
+            str(self.dtype).removeprefix("torch."): self.dtype != torch.bfloat16,
+            "packed": self.documents,
+            "time innermost": self.time_innermost,
+            "V first": self.value_first,
+            "training": self.training,
+        }
+        size = f"{self.rule} {self.batch} × {self.tokens}, {self.key_heads}/{self.value_heads}"
+        return ", ".join([size, *itertools.compress(notes, notes.values())])
 
 
-# Qwen3.5's heads, whole and split over eight GPUs, then the Q-Delta paper's models.
-PREFILL = [
-    Shape(1, 8192, 16, 32),
-    Shape(8, 4096, 16, 32),
-    Shape(1, 32768, 2, 8),
-    Shape(16, 2048, 6, 6, 128, 256),
-    Shape(2, 16384, 6, 6, 128, 256),
-    Shape(8, 4096, 6, 6, 256, 512),
-]
-PER_KEY = [Shape(1, 8192, 32, 32), Shape(8, 4096, 32, 32)]
-F32 = Shape(1, 2048, 16, 32)
-DECODE = [Shape(batch, 1, 16, 32) for batch in (1, 2, 4, 16, 64, 256)]
+@dataclass(frozen=True)
+class TrainedGates:
+    """g and β of a trained model, as [tokens, heads]. They repeat to fill a larger call."""
+
+    g: Tensor
+    beta: Tensor
+
+    @classmethod
+    def load(cls, path: str) -> "TrainedGates":
+        from safetensors.torch import load_file
+
+        stored = load_file(path, device=DEVICE)
+        for name in ("g", "beta"):
+            if name not in stored or stored[name].dim() != 3 or not stored[name].numel():
+                raise ValueError(f"{path} has no tensor {name} of [B, T, H]")
+        return cls(*(stored[name].flatten(0, 1).float() for name in ("g", "beta")))
+
+    def fill(self, name: str, workload: Workload, per_key: bool = False) -> Tensor:
+        """Key c of head h gets the gate of head h + c, so that each head has fast and slow keys."""
+        gate: Tensor = getattr(self, name)
+        tokens = torch.arange(workload.batch * workload.tokens, device=DEVICE)
+        heads = torch.arange(workload.value_heads, device=DEVICE)
+        if per_key:
+            gate = gate.clamp(min=LOWEST_KEY_GATE)
+            heads = heads[:, None] + torch.arange(workload.key_dim, device=DEVICE)
+        rows = gate[tokens.view(workload.batch, -1) % gate.shape[0]]
+        return rows[:, :, heads % gate.shape[1]]
 
 
-@dataclass
-class Inputs:
-    q: torch.Tensor
-    k: torch.Tensor
-    v: torch.Tensor
-    g: torch.Tensor
-    beta: torch.Tensor
-    lam: torch.Tensor | None = None
-    initial: torch.Tensor | None = None
-    cu_seqlens: torch.Tensor | None = None
-    l2norm: bool = field(default=False, kw_only=True)
-    value_first: bool = field(default=False, kw_only=True)
-
-    def state_shape(self) -> tuple[int, ...]:
-        count = self.q.shape[0] if self.cu_seqlens is None else len(self.cu_seqlens) - 1
-        sizes = (self.q.shape[3], self.v.shape[3])
-        return (count, self.v.shape[2], *(sizes[::-1] if self.value_first else sizes))
-
-    def leaves(self) -> tuple[torch.Tensor, ...]:
-        """What has a gradient."""
-        return (
-            self.q,
-            self.k,
-            self.v,
-            self.g,
-            self.beta,
-            *([] if self.lam is None else [self.lam]),
-        )
-
-    def least_bytes(self) -> int:
-        """Every input read once, and the output and the final state written once."""
-        tensors = (self.q, self.k, self.v, self.v, self.g, self.beta, self.lam, self.initial)
-        final = 4 * torch.Size(self.state_shape()).numel()
-        return final + sum(tensor.nbytes for tensor in tensors if tensor is not None)
+def bounds_of(lengths: list[int]) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], device=DEVICE)
 
 
-def draw(shape: Shape, *, per_key: bool = False, initial: bool = False) -> Inputs:
-    """Unit q and k in bf16, β in (0, 1), and a decay that halves the state in some 14 tokens."""
-    torch.manual_seed(0)
-
-    def normal(*sizes: int) -> torch.Tensor:
-        return torch.randn(shape.batch, shape.tokens, *sizes, device="cuda")
-
-    q, k = (normalize(normal(shape.key_heads, shape.key_dim), dim=-1).bfloat16() for _ in "qk")
-    heads = shape.value_heads
-    g = logsigmoid(normal(heads, shape.key_dim) if per_key else normal(heads)) / 16
-    drawn = Inputs(q, k, normal(heads, shape.value_dim).bfloat16(), g, normal(heads).sigmoid())
-    if initial:
-        drawn.initial = torch.randn(drawn.state_shape(), device="cuda")
-    return drawn
+def _document_lengths(tokens: int) -> list[int]:
+    generator = random.Random(0)
+    lengths = []
+    while tokens > 0:
+        lengths.append(min(tokens, math.ceil(generator.lognormvariate(math.log(400), 1))))
+        tokens -= lengths[-1]
+    return lengths
 
 
-def with_gradients(
-    output_of: Callable[[Inputs], torch.Tensor], x: Inputs, d_out: torch.Tensor
-) -> tuple[torch.Tensor, ...]:
-    """The output, and then the gradients of q, k, v, g and β, by autograd."""
-    q, k, v, g, beta = leaves = [leaf.detach().requires_grad_() for leaf in x.leaves()]
-    with torch.enable_grad():
-        out = output_of(replace(x, q=q, k=k, v=v, g=g, beta=beta))
-        return out.detach(), *torch.autograd.grad(out, leaves, d_out.to(out.dtype))
+def state_shape(x: Inputs) -> tuple[int, ...]:
+    count = len(x["cu_seqlens"]) - 1 if "cu_seqlens" in x else len(x["q"])
+    sizes = x["q"].shape[3], x["v"].shape[3]
+    return count, x["v"].shape[2], *(sizes[::-1] if x.get("state_layout") == "vk" else sizes)
 
 
-def exact_gradients(x: Inputs, d_out: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return with_gradients(exact, Inputs(*(leaf.double() for leaf in x.leaves())), d_out)
+def draw(w: Workload, trained: TrainedGates | None = None) -> Inputs:
+    """Unit q and k. A random β is in (0, 1), and a random g halves the state in some 14 tokens."""
+    torch.cuda.manual_seed(0)
 
+    def normal(*sizes: int) -> Tensor:
+        return torch.randn(w.batch, w.tokens, *sizes, device=DEVICE)
 
-def exact(inputs: Inputs) -> torch.Tensor:
-    """The outputs of the gated delta rule from a zero state, token by token in f64."""
-    group = inputs.v.shape[2] // inputs.k.shape[2]
-    q, k = (tensor.double().repeat_interleave(group, dim=2) for tensor in (inputs.q, inputs.k))
-    v, beta = inputs.v.double(), inputs.beta.double()
-    alpha = inputs.g.double().exp().reshape(*beta.shape, -1, 1)
-    state = v.new_zeros(inputs.state_shape())
-    outputs = []
-    for query, key, value, a, b in zip(*(x.unbind(1) for x in (q, k, v, alpha, beta)), strict=True):
-        state = a * state
-        z = b[..., None] * (value - (key[..., None] * state).sum(2))
-        state = state + key[..., None] * z[:, :, None]
-        outputs.append((query[..., None] * state).sum(2))
-    return torch.stack(outputs, 1) / float(q.shape[3] ** 0.5)
+    def unit() -> Tensor:
+        return normalize(normal(w.key_heads, w.key_dim), dim=-1).to(w.dtype)
 
-
-def distance(got: torch.Tensor, want: torch.Tensor) -> float:
-    """The relative error in the Frobenius norm."""
-    return float((got.double() - want.double()).norm() / want.double().norm())
+    x: Inputs = {"q": unit(), "k": unit(), "v": normal(w.value_heads, w.value_dim).to(w.dtype)}
+    if w.time_innermost:
+        x = {n: t.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2) for n, t in x.items()}
+    gates = RULES[w.rule]
+    if (per_key := "g per key" in gates) or "g" in gates:
+        sizes = (w.value_heads, w.key_dim) if per_key else (w.value_heads,)
+        x["g"] = trained.fill("g", w, per_key) if trained else logsigmoid(normal(*sizes)) / 16
+    if "beta" in gates:
+        x["beta"] = trained.fill("beta", w) if trained else normal(w.value_heads).sigmoid()
+    if "lam" in gates:
+        x["lam"] = normal(w.value_heads).sigmoid()
+    if "a" in gates:  # as RWKV-7's layer forms them
+        rate, decay = (normal(w.key_heads, w.key_dim).sigmoid().to(w.dtype) for _ in range(2))
+        removed = unit()
+        x |= {"g": -math.exp(-0.5) * decay, "a": -removed, "b": removed * rate}
+    if w.documents:
+        x["cu_seqlens"] = bounds_of(_document_lengths(w.tokens))
+    if w.value_first:
+        x["state_layout"] = "vk"
+    if w.tokens == 1:
+        x["initial_state"] = torch.randn(state_shape(x), device=DEVICE)
+    return x
