@@ -15,6 +15,7 @@ PARTS = {
     "c": "qdelta.h",
     "core": "qdelta/core qdelta/cpu qdelta/cuda/executor.cuh qdelta/cuda/error.hpp",
     "reference": "qdelta/reference",
+    "rules": "qdelta/rules",
     "check": "qdelta/check",
     "theory": "qdelta/theory",
     "memory": "qdelta/memory",
