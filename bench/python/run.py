@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.mamba import modeling_mamba
 from transformers.models.mamba2 import modeling_mamba2
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
@@ -109,24 +110,36 @@ def operator() -> Rows:
             yield work, str(dtype).removeprefix("torch."), *times, f"{theirs / ours:.1f}×"
 
 
+def scan_times(module: Any, name: str, *tensors: torch.Tensor, **options: Any) -> Rows:
+    yield "Work", "transformers, ms", "qdelta, ms", "Speed-up"
+    functions = [innermost(getattr(module, name))]
+    with qdelta.patch_transformers():
+        functions.append(getattr(module, name))
+    stock, patched = (functools.partial(function, *tensors, **options) for function in functions)
+    require_agreement(patched(), stock(), 1e-5)
+    theirs, ours = best_times(stock, patched, rounds=4)
+    yield f"prompt of {PROMPT}", f"{theirs * 1e3:.0f}", f"{ours * 1e3:.0f}", f"{theirs / ours:.1f}×"
+
+
+def mamba() -> Rows:
+    """The scan that a Mamba layer calls: 1,536 channels with states of 16, batch 1, float32."""
+    x, dt, z = torch.randn(3, 1, 1536, PROMPT)
+    b, c = torch.randn(2, 1, PROMPT, 16).mT
+    tensors = x, dt - 4, -torch.arange(1.0, 17).repeat(1536, 1), b, c, torch.ones(1536), z
+    options = {"delta_softplus": True, "return_last_state": True}
+    return scan_times(modeling_mamba, "mamba_selective_scan", *tensors, **options)
+
+
 def mamba2() -> Rows:
     """The scan that a Mamba-2 layer calls: 64 heads of 128×64 in one group, batch 1, float32."""
-    yield "Work", "transformers, ms", "qdelta, ms", "Speed-up"
     # As the layer's convolution leaves them, with time innermost.
     x, b, c = torch.split(torch.randn(1, 64 * 64 + 2 * 128, PROMPT).mT, [64 * 64, 128, 128], 2)
     dt, rates = torch.randn(1, PROMPT, 64) - 4, -torch.rand(64)
     tensors = x.view(1, PROMPT, 64, 64), dt, rates, b[:, :, None], c[:, :, None]
     options = {"chunk_size": 256, "D": torch.ones(64), "dt_softplus": True}
-    functions = [innermost(modeling_mamba2.mamba2_chunk_scan)]
-    with qdelta.patch_transformers():
-        functions.append(modeling_mamba2.mamba2_chunk_scan)
-    stock, patched = (
-        functools.partial(function, *tensors, **options, return_final_states=True)
-        for function in functions
+    return scan_times(
+        modeling_mamba2, "mamba2_chunk_scan", *tensors, **options, return_final_states=True
     )
-    require_agreement(patched(), stock(), 1e-5)
-    theirs, ours = best_times(stock, patched, rounds=4)
-    yield f"prompt of {PROMPT}", f"{theirs * 1e3:.0f}", f"{ours * 1e3:.0f}", f"{theirs / ours:.1f}×"
 
 
 def training() -> Rows:
@@ -198,7 +211,7 @@ def model() -> Rows:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (overhead, operator, mamba2, training, model)}
+    parts = {part.__name__: part for part in (overhead, operator, mamba, mamba2, training, model)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from qdelta import _native, fla
+from qdelta import _native, fla, ssm
 from qdelta._check import KindReport, Report, Support, assert_correct, check
 from qdelta._explain import KernelReport, explain
 from qdelta._kernels import advance, backward, forward
@@ -37,6 +37,7 @@ __all__ = [
     "instruction_set",
     "patch_fla",
     "patch_transformers",
+    "ssm",
     "stages",
     "trace",
     "unpatch_fla",

@@ -24,6 +24,10 @@ def layer_kernel(call: Call, final_state: bool) -> tuple[Any, Any]:
     return out, state if final_state else None
 
 
+def is_intercepted() -> bool:
+    return getattr(_thread, "kernel", None) is not None
+
+
 def _through(interceptor: Interceptor, proceed: Kernel, call: Call) -> tuple[Any, Any]:
     return interceptor(call, proceed)
 

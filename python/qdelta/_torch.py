@@ -10,7 +10,7 @@ from qdelta._call import DIFFERENTIABLE, RAW_GATES, Call, bad, require_arrays, t
 from qdelta._padding import zero_padding
 from qdelta._raw_gates import widen, without_raw_gates
 from qdelta._schemas import ADVANCE, FORWARD, join
-from qdelta._tracing import need_gradient
+from qdelta._tracing import is_traced, need_gradient
 
 __all__ = [
     "advance",
@@ -20,8 +20,10 @@ __all__ = [
     "explain",
     "flip",
     "forward",
+    "is_readable",
     "library",
     "ones",
+    "split_tokens",
     "widen",
     "zero_padding",
 ]
@@ -135,3 +137,11 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def flip(tensor: Tensor, axis: int) -> Tensor:
     return tensor.flip(axis)
+
+
+def is_readable(array: Tensor) -> bool:
+    return array.is_cpu and not is_traced()
+
+
+def split_tokens(array: Tensor, size: int) -> list[Tensor]:
+    return list(torch.split(array, size, 1))

@@ -73,6 +73,12 @@ MAMBA2 = {
     | {"time_step_min": 1e-12},
 }
 SETTINGS = DELTA_RULES | MAMBA2
+MAMBA = {
+    "mamba": {"intermediate_size": None},
+    "falcon_mamba": {"intermediate_size": None},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
+    "zamba": {"layers_block_type": ["linear_attention", "hybrid", "hybrid"], "n_mamba_heads": 2},
+}
 GLM5_VISION = {"depth": 1, "hidden_size": 8, "num_heads": 2, "intermediate_size": 8}
 GLM5_VISION |= {"out_hidden_size": 32, "projection_intermediate_size": 8}
 
@@ -83,18 +89,19 @@ def build(name, **changes):
     """Skips the test if this version of transformers is older than the family."""
     if name not in transformers.CONFIG_MAPPING and TRANSFORMERS < (5, 27):
         pytest.skip(f"transformers {transformers.__version__} has no {name}")
-    settings = COMMON | SETTINGS[name] | changes
+    settings = COMMON | (MAMBA[name] | {"layer_types": None} if name in MAMBA else SETTINGS[name])
+    settings |= changes
     given = {key: value for key, value in settings.items() if value is not None or "token" in key}
-    # Importing FLA registers its own class under this name.
-    kind = transformers.Mamba2Config if name == "mamba2" else transformers.CONFIG_MAPPING[name]
-    config = kind(**given)
+    # Importing FLA registers its own class under these names.
+    own = {"mamba": transformers.MambaConfig, "mamba2": transformers.Mamba2Config}
+    config = own.get(name, transformers.CONFIG_MAPPING[name])(**given)
     if name == "glm5_next_text":  # It has no language model without its vision encoder.
         config = transformers.Glm5NextConfig(text_config=config, vision_config=GLM5_VISION)
         model = transformers.Glm5NextForConditionalGeneration(config)
     else:
         model = transformers.AutoModelForCausalLM.from_config(config)
     for key, parameter in model.named_parameters():
-        if key.endswith("A_log"):  # Slow decay, so that a wrong state shows.
+        if key.endswith("A_log") and name not in MAMBA:  # Slow decay, so that a wrong state shows.
             parameter.data.fill_(-3)
         elif key.endswith("forget_gate.dt_bias"):
             parameter.data.fill_(-3 if name == "kimi_linear" else -80)

@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 
 import qdelta
 from qdelta import fla
+from qdelta._layer_kernel import intercept
 
 HEADS, KEYS, VALUES, STEPS = 2, 8, 6, 3
 
@@ -151,6 +152,61 @@ def test_any_decay(name, decays):
     case = single(wide)
     assert_near(ours(name)(**case), equations(**case))
     assert_near(gradients(ours(name), case), gradients(equations, case), 2e-5)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_dplrs_full_decay_leaves_nothing_of_a_state(reverse):
+    name = "fused_recurrent_dplr_delta_rule"
+    case = single(make_case(name, [0, 33, 40])) | {"reverse": reverse}
+    first = [32, 39] if reverse else [0, 33]
+    case["gk"][:, first], case["a"][:, first] = -math.inf, 0
+    want = textbook(name, **case)
+    case["initial_state"] *= 1e30
+    assert_near(ours(name)(**case), want)
+    assert_near(ours(name)(**as_numpy(case)), want)
+
+
+@pytest.mark.filterwarnings("ignore:`transpose_state_layout`")
+def test_dplrs_strong_decay_with_a_value_first_state_and_the_default_scale():
+    name = "chunk_dplr_delta_rule"
+    case = make_case(name, decays=[-200, -0.1])
+    out, state = textbook(name, **case)
+    case |= {
+        "initial_state": case["initial_state"].mT,
+        "transpose_state_layout": True,
+        "scale": None,
+    }
+    assert_near(ours(name)(**case), (out / 0.4 / KEYS**0.5, state.mT), 1e-13)
+    with pytest.raises(qdelta.Error, match=r"initial_state: expected \[2, 2, 8, 6\]"):
+        ours(name)(**case | {"transpose_state_layout": False})
+
+
+@pytest.mark.parametrize("name", ["chunk_dplr_delta_rule", "chunk_comba"])
+def test_any_decay_under_a_compiler(name):
+    case = single(make_case(name, decays=[-math.inf, -90, -29, -12, -0.1, 0]))
+    compiled = torch.compile(ours(name), backend="aot_eager", fullgraph=True)
+    assert_near(gradients(compiled, case), gradients(functools.partial(textbook, name), case), 2e-5)
+
+
+@pytest.mark.skipif(not (qdelta.has_cuda and torch.cuda.is_available()), reason="no GPU")
+@pytest.mark.parametrize("decays", [None, [-math.inf, -1e6, -90, -29, -12, -0.1, 0]], ids=str)
+@pytest.mark.parametrize("name", ["chunk_rwkv7", "chunk_comba"])
+def test_any_decay_on_the_tensor_cores(name, decays, monkeypatch):
+    for size in ("KEYS", "VALUES"):
+        monkeypatch.setitem(globals(), size, 64)
+    case, kernels = each(make_case(name, tokens=100, decays=decays), torch.Tensor.bfloat16), []
+    case |= {key: case[key].float() for key in case.keys() & {"w", "g", "initial_state"}}
+    on_gpu, equations = each(case, torch.Tensor.cuda), functools.partial(textbook, name)
+
+    def noted(call, proceed):
+        kernels.append(qdelta.explain(**call._asdict()).kernel)
+        return proceed(call)
+
+    with intercept(noted):
+        assert_near(ours(name)(**on_gpu), equations(**case), 8e-3)
+    assert kernels in (["chunked-wgmma"], ["chunked-mma"])
+    got = gradients(lambda **inputs: [t.cpu() for t in ours(name)(**inputs)], on_gpu)
+    assert_near(got, gradients(equations, case), 2e-2)
 
 
 @pytest.mark.parametrize("bounds", [None, [0, 5, 5, 21]])

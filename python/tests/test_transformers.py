@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from small_models import SETTINGS, TRANSFORMERS, build, token_ids
+from small_models import MAMBA, SETTINGS, TRANSFORMERS, build, token_ids
 from support import assert_near
 from transformers import DataCollatorWithFlattening
 
@@ -107,6 +107,30 @@ def test_training(name):
         return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
     assert_near(*stock_and_patched(gradient), 1e-4)
+
+
+@pytest.mark.parametrize("name", MAMBA)
+def test_mamba(name):
+    model, batch, ids = build(name), padded_batch(), token_ids(2, 20)
+    assert_same_generation(*stock_and_patched(lambda: generate(model, batch, max_new_tokens=3)))
+    model.train()
+
+    def gradient():
+        loss = model(ids, labels=ids, use_cache=False).loss
+        parts = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+        return torch.cat([part.flatten() for part in parts])
+
+    assert_near(*stock_and_patched(gradient), 1e-4)
+
+
+@pytest.mark.parametrize("name", MAMBA)
+@torch.no_grad()
+def test_mamba_in_bf16_is_as_accurate_as_the_stock_code(name):
+    model, ids = build(name).bfloat16(), token_ids(4, 40)
+    both = stock_and_patched(lambda: model(ids).logits)
+    exact = model.float()(ids).logits
+    stock, patched = (float((logits - exact).norm() / exact.norm()) for logits in both)
+    assert patched < 1.2 * stock < 0.1
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "kimi_linear", "mamba2"])

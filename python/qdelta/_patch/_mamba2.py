@@ -17,20 +17,19 @@ from qdelta._patch._plan import Function
 from qdelta._patch._replacement import Arguments, device_obstacle, in_place_of
 from qdelta._patch._transformers_functions import kept_apart, with_precision
 from qdelta._raw_gates import widen
+from qdelta.ssm import _scan
 
 
-def _time_step(dt: Tensor, dt_bias: Tensor | None, dt_softplus: bool) -> Tensor:
+def time_step(dt: Tensor, dt_bias: Tensor | None, dt_softplus: bool) -> Tensor:
     dt = widen(dt) if dt_bias is None else widen(dt) + dt_bias
     return softplus(dt) if dt_softplus else dt
 
 
 def _call(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor | None) -> Call:
-    return Call(
-        C, B, x, g=A * dt, beta=dt, initial_state=state, scale=1.0, rule="linear", state_layout="vk"
-    )
+    return _scan(x, dt, A * dt, B, C, state)
 
 
-def _with_skip_and_gate(out: Tensor, x: Tensor, D: Tensor | None, z: Tensor | None) -> Tensor:
+def with_skip_and_gate(out: Tensor, x: Tensor, D: Tensor | None, z: Tensor | None) -> Tensor:
     out = widen(out) if D is None else torch.addcmul(widen(out), x, D)
     return out if z is None else out * silu(z)
 
@@ -55,12 +54,12 @@ def chunk_scan(
     **model_keywords: Any,
 ) -> Any:
     """The output is in at least single precision, as the stock one is."""
-    dt = _time_step(dt, dt_bias, dt_softplus).clamp(dt_limit[0], dt_limit[1])
+    dt = time_step(dt, dt_bias, dt_softplus).clamp(dt_limit[0], dt_limit[1])
     call = _call(hidden_states, dt, A, B, C, initial_states)
     call = kept_apart(call, cu_seq_lens_q if cu_seqlens is None else cu_seqlens, seq_idx)
     out, state = layer_kernel(with_precision(call), bool(return_final_states))
     skip = D[:, None] if D is not None and D.ndim == 1 else D
-    out = _with_skip_and_gate(out, hidden_states, skip, z)
+    out = with_skip_and_gate(out, hidden_states, skip, z)
     return (out, state) if return_final_states else out
 
 
@@ -78,13 +77,13 @@ def state_update(
     **model_keywords: Any,
 ) -> Tensor:
     """One token, in place. dt, dt_bias and A repeat one number for each head."""
-    dt = _time_step(dt[:, None, :, 0], None if dt_bias is None else dt_bias[:, 0], dt_softplus)
+    dt = time_step(dt[:, None, :, 0], None if dt_bias is None else dt_bias[:, 0], dt_softplus)
     # Autograd keeps the initial state, which is about to be overwritten.
     initial = state.clone() if torch.is_grad_enabled() else state
     call = _call(hidden_states[:, None], dt, A[:, 0, 0], B[:, None], C[:, None], initial)
     out, final = layer_kernel(call, True)
     state.copy_(final)
-    return _with_skip_and_gate(out[:, 0], hidden_states, D, z).to(hidden_states.dtype)
+    return with_skip_and_gate(out[:, 0], hidden_states, D, z).to(hidden_states.dtype)
 
 
 def state_update_obstacle(arguments: Arguments) -> str:

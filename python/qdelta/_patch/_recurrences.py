@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qdelta._kernels import run
 from qdelta._layer_kernel import intercept
-from qdelta._patch import _mamba2
+from qdelta._patch import _mamba, _mamba2
 from qdelta._patch import _transformers_functions as ours
 from qdelta._patch._discovery import innermost
 from qdelta._patch._plan import Function
@@ -62,10 +62,20 @@ def _state_update_example() -> Arguments:
     }
 
 
+def _selective_scan_example() -> Arguments:
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(["hidden_states", "dt", "z"], (1, 3, 5))
+    shapes |= {"B": (1, 4, 5), "C": (1, 4, 5), "A": (3, 4), "D": (3,), "delta_bias": (3,)}
+    tensors = {name: -_example(*shape, seed=n) for n, (name, shape) in enumerate(shapes.items())}
+    return tensors | {"delta_softplus": True, "return_last_state": True}
+
+
 class Recurrence(NamedTuple):
     function: Function
     example: Callable[[], Arguments]  #: a small call, on which the stock function has to agree
     obstacle: Obstacle = device_obstacle
+    recordable: bool = (
+        True  #: it makes one call of `layer_kernel`, which `qdelta.memory` can follow
+    )
 
 
 _GATED_DELTA = Recurrence(ours.delta_rule, _delta_example)
@@ -78,6 +88,9 @@ RECURRENCES = {
     "mamba2_chunk_scan": Recurrence(_mamba2.chunk_scan, _scan_example),
     "mamba2_selective_state_update": Recurrence(
         _mamba2.state_update, _state_update_example, _mamba2.state_update_obstacle
+    ),
+    "mamba_selective_scan": Recurrence(
+        _mamba.selective_scan, _selective_scan_example, _mamba.obstacle, recordable=False
     ),
 }
 

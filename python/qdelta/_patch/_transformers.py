@@ -21,13 +21,14 @@ from qdelta._patch._replacement import (
     stock_of,
 )
 
-_COMPANIONS = ("causal_conv1d_fn", "causal_conv1d_update", "mamba2_split_conv1d_scan_combined")
+_PLAIN_ON_THE_CPU = ("causal_conv1d_update", "mamba_inner_fn", "mamba_selective_state_update")
+_COMPANIONS = (*_PLAIN_ON_THE_CPU, "causal_conv1d_fn", "mamba2_split_conv1d_scan_combined")
 
 
 @functools.cache
 def _replacement(name: str, stock: Any) -> Function | str:
     """Our function in place of this one, or why there is none."""
-    if name == "causal_conv1d_update":
+    if name in _PLAIN_ON_THE_CPU:
         return cpu_replacement_for(stock, innermost(stock))
     if name == "mamba2_split_conv1d_scan_combined":
         return _mamba2.without_fusion(stock)

@@ -8,6 +8,7 @@ from qdelta.fla._evaluate import evaluate, evaluate_with_chunk_states
 from qdelta.fla._gates import beta_fields, decay_fields, require_bound
 from qdelta.fla._options import CHUNK_SIZE, refuse, take_keywords
 from qdelta.fla._rewrite import (
+    for_tensor_cores,
     interleaved,
     normalised,
     one_step_of_each_token,
@@ -28,6 +29,7 @@ def _comba(call: Call, p: Any) -> Call:
     p = per_value_head(normalised(p) if call.l2norm else p, call.v)
     require_shape("k", call.k, call.v, (*call.v.shape[:2], *call.k.shape[2:]))
     x, g = reading_before_decay(p, g)
+    x = for_tensor_cores(x, call.v, call.method)
     return call._replace(x=x, g=g, **beta_fields(call.beta, call.v))
 
 

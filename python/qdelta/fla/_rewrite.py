@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from qdelta._call import bad, shape_of
+from qdelta._call import Method, bad, shape_of
 from qdelta._kernels import backend_of
 
 # A decay of e to these powers leaves far less of the state than its rounding error.
@@ -50,6 +50,17 @@ def reading_before_decay(x: Any, g: Any) -> tuple[Any, Any]:
     g = backend.cast(g, x.dtype) if x.itemsize > g.itemsize else g
     g = g.clip(min=_LOWEST_LOG_DECAY[g.itemsize])
     return x * backend.library.exp(-(g if g.ndim == 4 else g[..., None])), g
+
+
+def is_seen_below_floor(g: Any) -> bool:
+    """False for an array that a tracer stands in for, or that is on a GPU and would stall it."""
+    return backend_of(g).is_readable(g) and bool((g < _LOWEST_LOG_DECAY[max(g.itemsize, 4)]).any())
+
+
+def for_tensor_cores(x: Any, v: Any, method: Method) -> Any:
+    """They take x only in the type of v. fp16 has not the range for x / α, and keeps off them."""
+    chunked = method == "auto" and v.shape[1] >= 16 and getattr(v, "is_cuda", False)
+    return x.to(v.dtype) if chunked and v.dtype == backend_of(v).library.bfloat16 else x
 
 
 def interleaved(steps: Sequence[Any]) -> Any:

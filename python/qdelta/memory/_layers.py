@@ -22,7 +22,8 @@ class Layer(NamedTuple):
     @property
     def steps(self) -> int:
         """Of the recurrence, for each token: several in RWKV-7, DPLR and DeltaProduct."""
-        if _calls(self.module, "chunk_rwkv7", "chunk_dplr_delta_rule"):
+        own = isinstance(self.module, QDelta) and str(self.module.rule) == "rwkv7"
+        if own or _calls(self.module, "chunk_rwkv7", "chunk_dplr_delta_rule"):
             return 2
         return int(getattr(self.module, "num_householder", 1))
 
@@ -34,7 +35,7 @@ def _calls(module: Module, *functions: str) -> bool:
 
 def patch_for(module: Module) -> Callable[[], Patch] | None:
     """What makes another library's layer run on qdelta."""
-    if _calls(module, *RECURRENCES):
+    if _calls(module, *(name for name, found in RECURRENCES.items() if found.recordable)):
         return patch_transformers
     return patch_fla if "fla" in sys.modules and _calls(module, *fla.__all__) else None
 

@@ -127,6 +127,6 @@ def hold_out(
     """
     if not 0 < integer("development", development) < len(sources):
         raise bad("development", f"1 or more, and under the {len(sources)} sources", development)
-    shuffled = [sources[i] for i in np.random.default_rng(seed).permutation(len(sources))]
+    shuffled = [sources[int(i)] for i in np.random.default_rng(seed).permutation(len(sources))]
     used = contexts_of(shuffled[:development])
     return shuffled[:development], [s for s in shuffled if used.isdisjoint(contexts_of([s]))]

@@ -83,7 +83,7 @@ def _draw_facts(
     def sample(name: str, words: Sequence[str], count: int) -> list[str]:
         if count > len(words):
             raise bad(name, f"{count} or more in the template", len(words))
-        return [words[n] for n in rng.choice(len(words), count, replace=False)]
+        return [words[n] for n in rng.choice(len(words), count, replace=False).tolist()]
 
     target, *others = sample("entities", template.entities, load)
     values = template.values
