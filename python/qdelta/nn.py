@@ -1,7 +1,7 @@
 """The Q-Delta layer, with the other rules as its ablations."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -293,11 +293,14 @@ class QDelta(Module):
             q, k, v, g=g, beta=beta, lam=lam, initial_state=state, cu_seqlens=cu_seqlens,
             l2norm=True, rule=self.rule, out_dtype=_output_dtype(v, state),
         )  # fmt: skip
-        out, state = layer_kernel(call, cache is not None)
+        out, state = self._recurrence(call, cache is not None, kept)
         if cache is not None:
             recent = RecentCall(call, before, projected, kept) if cu_seqlens is None else None
             store(cache, state, history, recent)
         return self._gated_output(out, hidden)
+
+    def _recurrence(self, call: Call, final_state: bool, kept: Tensor | None) -> tuple[Any, Any]:
+        return layer_kernel(call, final_state)
 
     def _require_memory(self, hidden: Tensor) -> None:
         """Some of torch's own operators answer a weight on the meta device with garbage."""

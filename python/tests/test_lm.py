@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from support import assert_near, gradients, make_case
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import normalize, scaled_dot_product_attention, silu, softplus
 
 import qdelta
 from qdelta import lm, memory
@@ -27,6 +27,8 @@ MODELS = {
     "deltanet": {"rule": "deltanet", "output_gate": "none", "conv_size": 0},
     "mamba2": {"rule": "linear", "decay": "head"},
     "retnet": {"rule": "linear", "decay": "fixed"},
+    "rwkv7": {"rule": "rwkv7", "num_v_heads": 4},
+    "mamba": {"rule": "mamba", "num_v_heads": 4},
     "hybrid": HYBRID,
     "window": HYBRID | {"attention_layers": [1], "attention_window": 3},
 }
@@ -157,7 +159,7 @@ def test_trainer_learns_and_decays_only_matrices(tmp_path):
     assert ranks == {0.1: {2}, 0.0: {1}}
 
 
-@pytest.mark.parametrize("name", ["qdelta", "hybrid", "authors"])
+@pytest.mark.parametrize("name", ["qdelta", "hybrid", "authors", "rwkv7", "mamba"])
 def test_half_precision_stays_near_single(name):
     model, ids = build(**EVERY_MODEL[name], initializer_range=0.05), tokens(2, 9)
     want = model(ids).logits
@@ -196,14 +198,55 @@ def test_the_fixed_decay_is_retnets():
     assert_same(g.exp().flatten(), torch.tensor([31 / 32, 63 / 64]))
 
 
+def rwkv7_step(mixer, state, hidden, k, v):
+    xi, mu = (1 + bias.view(4, 8) for bias in (mixer.removal_bias, mixer.replacement_bias))
+    rate, removed = mixer.rate_proj(hidden).view(4, 8).sigmoid(), normalize(xi * k, dim=1)
+    g = -mixer.A_log.exp()[:, None] * softplus(mixer.a_proj(hidden).view(4, 8) + mixer.dt_bias)
+    transition = g.exp().diag_embed() - (rate * removed)[:, :, None] * removed[:, None]
+    return transition @ state + (k * (1 - mu + mu * rate))[:, :, None] * v[:, None]
+
+
+def mamba_step(mixer, state, hidden, k, v):
+    step = softplus(mixer.step_proj(hidden) + mixer.step_bias).view(4, 1, 16)
+    rates = mixer.log_rates_bias.exp().view(4, 16, 8).mT
+    return (-step * rates).exp() * state + step * k[:, :, None] * v[:, None]
+
+
+@pytest.mark.parametrize(("name", "step"), [("rwkv7", rwkv7_step), ("mamba", mamba_step)])
+def test_a_mixer_follows_its_rules_equation(name, step):
+    mixer = build(**MODELS[name], conv_size=0).model.layers[0].mixer.double()
+    for parameter in mixer.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    hidden, state, outs = torch.randn(1, 20, 16).double(), torch.zeros(4, 8, 16).double(), []
+    for token in hidden[0]:
+        q, k, v = silu(mixer.qkv_proj(token)).split([16, 16, 64])
+        q, k = (normalize(keys.view(2, 8), dim=1).repeat_interleave(2, 0) for keys in (q, k))
+        state = step(mixer, state, token, k, v.view(4, 16))
+        outs.append((q[:, None] @ state)[:, 0] / 8**0.5)
+    both = mixer(hidden), mixer._gated_output(torch.stack(outs)[None], hidden)
+    assert_same(*((out, *torch.autograd.grad(out.sum(), list(mixer.parameters()))) for out in both))
+
+
+@pytest.mark.parametrize("name", ["rwkv7", "mamba"])
+def test_a_rules_own_parameters_are_initialised_when_a_checkpoint_lacks_them(name, tmp_path):
+    build(rule="linear").save_pretrained(tmp_path)
+    mixer = lm.QDeltaForCausalLM.from_pretrained(tmp_path, rule=name).model.layers[0].mixer
+    if name == "mamba":
+        assert_same(mixer.log_rates_bias.exp(), torch.arange(1.0, 9).repeat(32))
+        assert all(0.001 <= step <= 0.1 for step in softplus(mixer.step_bias))
+    else:
+        assert mixer.removal_bias.tolist() == mixer.replacement_bias.tolist() == [0] * 16
+
+
 def test_memory_records_the_recurrent_layers():
     model = build(**HYBRID)
     with memory.record(model) as runs:
         model(tokens(1, 5))
     assert len(runs) == 1
-    model = build(**AUTHORS)
-    with pytest.raises(qdelta.Error, match="variant"), memory.record(model):
-        model(tokens(1, 5))
+    assert memory.layers(build(rule="rwkv7"))[0].steps == 2
+    for model, cause in ((build(**AUTHORS), "variant"), (build(rule="mamba"), "rule")):
+        with pytest.raises(qdelta.Error, match=f"^{cause}"), memory.record(model):
+            model(tokens(1, 5))
 
 
 @pytest.mark.parametrize("settings", [{"rule": "gdn"}, MODELS["kda"], MODELS["deltanet"] | HYBRID])
@@ -230,7 +273,7 @@ def test_parameters_that_a_checkpoint_lacks_are_initialised(tmp_path):
     assert torch.equal(mixer.qkv_proj.weight, source.model.layers[0].mixer.qkv_proj.weight)
     assert (mixer.lam_bias.item(), mixer.lam_gate_bias.tolist()) == (pytest.approx(-0.8), [0, 0])
     assert all(1 <= rate <= 16 for rate in mixer.A_log.exp())
-    assert all(0.001 <= step <= 0.1 for step in torch.nn.functional.softplus(mixer.dt_bias))
+    assert all(0.001 <= step <= 0.1 for step in softplus(mixer.dt_bias))
     assert 0.2 < mixer.lam_proj.weight.std() < 0.4
     assert 0.2 < mixer.conv_weight.std() < 0.4
 
@@ -365,7 +408,8 @@ def test_a_checkpoint_that_would_give_other_logits_is_refused(change, message, t
 @pytest.mark.parametrize(
     "settings",
     [
-        {"rule": "mamba"},
+        {"rule": "hyena"},
+        {"decay": "head", "rule": "mamba"},
         {"decay": "fixed"},
         {"output_gate": "relu"},
         {"variant": "transposed-gram", "rule": "gdn"},

@@ -6,6 +6,8 @@ from transformers import PreTrainedConfig
 
 from qdelta._call import Variant, bad
 
+Rule = Literal["qdelta", "gdn", "deltanet", "linear", "rwkv7", "mamba"]
+
 
 class QDeltaConfig(PreTrainedConfig):  # type: ignore[misc]
     """By default the paper's smaller model. Values are checked when a model is built."""
@@ -27,7 +29,7 @@ class QDeltaConfig(PreTrainedConfig):  # type: ignore[misc]
     head_dim: int = 128
     expand_v: float = 2.0
     num_v_heads: int | None = None
-    rule: Literal["qdelta", "gdn", "deltanet", "linear"] = "qdelta"
+    rule: Rule = "qdelta"
     decay: Literal["head", "key", "none", "fixed"] | None = None  #: "fixed" is RetNet's
     lam: float | None = None
     conv_size: int = 4

@@ -8,13 +8,12 @@ from torch import Tensor
 from torch.nn import Linear, Parameter, functional
 
 from qdelta._call import Call, Variant, bad
-from qdelta._kernels import run
-from qdelta._layer_kernel import Kernel, intercept
+from qdelta._layer_kernel import is_intercepted
 from qdelta._parameters import new_parameter
 from qdelta._raw_gates import widen
 from qdelta.lm._config import QDeltaConfig
 from qdelta.lm._transposed_gram import transposed_gram
-from qdelta.nn import Cache, QDelta
+from qdelta.nn import QDelta
 
 # Trainer spares a parameter from weight decay only if its name has "bias" or ends in "_norm".
 _NAMES = {"A_log": "log_rate_bias", "norm_weight": "output_norm"}
@@ -48,7 +47,7 @@ class Mixer(QDelta):
             config.head_dim,
             expand_v=config.expand_v,
             num_v_heads=config.num_v_heads,
-            rule=config.rule,
+            rule=config.rule,  # type: ignore[arg-type]
             decay="none" if config.decay == "fixed" else config.decay,
             lam=config.lam if config.lam_bias is None else 0.0,  # which leaves out the learned b
             conv_size=config.conv_size,
@@ -93,25 +92,13 @@ class Mixer(QDelta):
             lam = widen(self.lam_gate_bias).tanh() * lam
         return g, beta, lam
 
-    def _mix(
-        self,
-        hidden: Tensor,
-        cache: Cache | None,
-        sequences: int,
-        cu_seqlens: Tensor | None,
-        mask: Tensor | None,
-    ) -> Tensor:
+    def _recurrence(self, call: Call, final_state: bool, kept: Tensor | None) -> tuple[Any, Any]:
         if self.variant == "none":
-            return super()._mix(hidden, cache, sequences, cu_seqlens, mask)
-
-        def authors_kernel(call: Call, proceed: Kernel) -> tuple[Tensor, Tensor]:
-            if proceed is not run:
-                expected = "none, because qdelta.memory follows the recurrence"
-                raise bad("variant", expected, repr(self.variant))
-            return transposed_gram(call, None if mask is None else mask != 0)
-
-        with intercept(authors_kernel):
-            return super()._mix(hidden, cache, sequences, cu_seqlens, mask)
+            return super()._recurrence(call, final_state, kept)
+        if is_intercepted():
+            expected = "none, because qdelta.memory follows the recurrence"
+            raise bad("variant", expected, repr(self.variant))
+        return transposed_gram(call, kept)
 
     def _gated_output(self, out: Tensor, hidden: Tensor) -> Tensor:
         if self.output_gate == "silu":

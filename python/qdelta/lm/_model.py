@@ -15,7 +15,7 @@ from qdelta.lm._attention import Attention
 from qdelta.lm._cache import QDeltaCache
 from qdelta.lm._config import QDeltaConfig, attention_layers, mlp_width
 from qdelta.lm._layout import Layout, read_layout
-from qdelta.lm._mixer import Mixer
+from qdelta.lm._rules import new_mixer
 
 # What this version of transformers calls the cache: past_key_values in 5.17, and cache in 5.27.
 _CACHE = dataclasses.fields(BaseModelOutputWithPast)[1].name
@@ -40,7 +40,7 @@ class QDeltaBlock(GradientCheckpointingLayer):  # type: ignore[misc]
         super().__init__()
         self.index = index
         self.mixer_norm = RMSNorm(config.hidden_size, config.norm_eps)
-        self.mixer = Attention(config) if index in attention_layers(config) else Mixer(config)
+        self.mixer = Attention(config) if index in attention_layers(config) else new_mixer(config)
         self.mlp_norm = RMSNorm(config.hidden_size, config.norm_eps)
         self.mlp = SwiGLU(config)
 

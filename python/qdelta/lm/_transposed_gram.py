@@ -10,6 +10,7 @@ In a chunk, with x = k + λq, γ_i = α_1 ⋯ α_i and H_ij = γ_i / γ_j for j 
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from qdelta._call import PER_TOKEN, Call, token_range
 from qdelta._raw_gates import widen
@@ -48,11 +49,8 @@ def _rows(call: Call) -> tuple[Tensor, Tensor]:
         state = call.initial_state
         if state is None:
             state = v.new_zeros(*v.shape[:2], k.shape[3], v.shape[3])
-        outs = []
-        for chunk in zip(*(t.split(_CHUNK, 2) for t in (q, k, v, g, beta, lam)), strict=True):
-            out, state = _chunk(state, *chunk)
-            outs.append(out)
-        out = torch.cat(outs, 2).transpose(1, 2) * k.shape[3] ** -0.5
+        out, state = _chunks(state, *map(_in_chunks, (q, k, v, g, beta, lam)))
+        out = out.flatten(2, 3)[:, :, : v.shape[2]].transpose(1, 2) * k.shape[3] ** -0.5
     return out.to(call.out_dtype or call.v.dtype), state
 
 
@@ -63,16 +61,31 @@ def _unit_heads(tensor: Tensor, value_heads: int) -> Tensor:
     return unit.repeat_interleave(value_heads // unit.shape[1], 1)
 
 
-def _chunk(
+def _in_chunks(tensor: Tensor) -> Tensor:
+    """[B, H, T, n] as [B, H, chunks, C, n]. The zeros that fill the last one change no state."""
+    size = max(min(_CHUNK, tensor.shape[2]), 1)
+    chunks = max(-(-tensor.shape[2] // size), 1)
+    padded = functional.pad(tensor, (0, 0, 0, chunks * size - tensor.shape[2]))
+    return torch.unflatten(padded, 2, (chunks, size))
+
+
+def _chunks(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, lam: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Tokens are rows, and the gates are columns."""
-    log_gamma = g.clamp(min=_FULL_DECAY).double().cumsum(2)
+    """Tokens are rows, and the gates are columns. Only the state goes from chunk to chunk."""
+    log_gamma = g.clamp(min=_FULL_DECAY).double().cumsum(3)
     gamma = log_gamma.to(v.dtype).exp()
     ratios = (log_gamma - log_gamma.mT).to(v.dtype).tril().exp().tril()
     x = k + lam * q
-    z = torch.linalg.solve_triangular(
-        beta * ratios * (k @ x.mT), beta * (v - gamma * x @ state), upper=False, unitriangular=True
+    solver = torch.linalg.solve_triangular(
+        beta * ratios * (k @ x.mT), beta[..., 0].diag_embed(), upper=False, unitriangular=True
     )
-    out = gamma * q @ state + (ratios * (q @ k.mT)) @ z
-    return out, gamma[:, :, -1:] * state + k.mT @ (ratios[:, :, -1:].mT * z)
+    u, w = solver @ v, solver @ (gamma * x)  # Z = U − W S
+    keys = k.mT * ratios[..., -1:, :]
+    identity = torch.eye(k.shape[-1], dtype=v.dtype, device=v.device)
+    transitions, writes = gamma[..., -1:, :] * identity - keys @ w, keys @ u
+    states = [state]
+    for transition, write in zip(transitions.unbind(2), writes.unbind(2), strict=True):
+        states.append(transition @ states[-1] + write)
+    entering = torch.stack(states[:-1], 2)
+    return gamma * q @ entering + (ratios * (q @ k.mT)) @ (u - w @ entering), states[-1]
