@@ -80,6 +80,12 @@ def test_training(tmp_path):
     assert_near((names["out"], names["final_state"]), qdelta.forward(**given))
 
 
+def test_other_rules():
+    names = run("reference/other-rules.md")
+    assert names["y"].shape == names["x"].shape
+    assert names["state"].any()
+
+
 def test_command_line():
     given = inputs()
     out, _ = qdelta.forward(**given, l2norm=True)
