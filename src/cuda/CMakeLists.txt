@@ -1,5 +1,5 @@
-add_library(qdelta_cuda STATIC backward_bf16.cu backward_fp16.cu backward_general.cu
-  chunked_bf16.cu chunked_fp16.cu executor.cu staged.cpp)
+add_library(qdelta_cuda STATIC backward_bf16.cu backward_fp16.cu
+  chunked_bf16.cu chunked_fp16.cu executor.cu precise.cu staged.cpp)
 target_include_directories(qdelta_cuda PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
 target_compile_features(qdelta_cuda PUBLIC cxx_std_20)
 target_compile_definitions(qdelta_cuda PUBLIC QDELTA_WITH_CUDA=1)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "qdelta/cuda/backward/chunked.cuh"
-#include "qdelta/cuda/backward/general.cuh"
+#include "qdelta/cuda/backward/precise.cuh"
 
 namespace qdelta::detail::gpu {
 
@@ -17,7 +17,10 @@ extern template void launch_backward<__half>(const Queue&, const BackwardProblem
                                              const BackwardPlan&);
 extern template void launch_unfused_epilogue<float>(const Queue&, const BackwardProblem&,
                                                     const UnfusedPlan<float>&);
-extern template void schedule_general<float>(const Queue&, const BackwardProblem&, Arena&);
-extern template void schedule_general<double>(const Queue&, const BackwardProblem&, Arena&);
+extern template Routing schedule_precise_chunks<float>(const Queue&, const Problem&, Index, Arena&);
+extern template Routing schedule_precise_chunks<double>(const Queue&, const Problem&, Index,
+                                                        Arena&);
+extern template void schedule_precise<float>(const Queue&, const BackwardProblem&, bool, Arena&);
+extern template void schedule_precise<double>(const Queue&, const BackwardProblem&, bool, Arena&);
 
 }  // namespace qdelta::detail::gpu

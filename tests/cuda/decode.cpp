@@ -74,10 +74,13 @@ TEST_CASE("decode in each rule, layout and type of state", "[races]") {
 TEST_CASE("decode of a batch that is large enough for wide warps") {
   const StateLayout layout = GENERATE(StateLayout::kv, StateLayout::vk);
   const auto [type, key_dim] = GENERATE(std::pair{DType::bf16, 128}, std::pair{DType::f16, 72});
+  const Decay decay =
+      layout == StateLayout::kv && type == DType::f16 ? Decay::per_key : Decay::per_head;
   std::vector<Index> lengths(48, 1);
   lengths[3] = 0;
   lengths[7] = 2;
   const Drafts call({.rule = Rule::qdelta,
+                     .decay = decay,
                      .lengths = lengths,
                      .value_heads = 32,
                      .key_dim = key_dim,

@@ -23,7 +23,7 @@ void check_choice(const KernelChoice& choice, const std::string& kernel,
                   const std::string& obstacle) {
   CHECK(choice.kernel == kernel);
   CHECK(choice.obstacle == obstacle);
-  CHECK(choice.method == (kernel == "chunked-fma" ? Method::chunked : Method::recurrent));
+  CHECK(choice.method == (kernel == "chunked-precise" ? Method::chunked : Method::recurrent));
 }
 
 TEST_CASE("a prompt in 16 bits is chunked, and decode steps are not") {
@@ -41,7 +41,7 @@ TEST_CASE("a prompt in 16 bits is chunked, and decode steps are not") {
 TEST_CASE("a call that misses a faster kernel says why") {
   Recipe recipe = bf16_call(kPrompt);
   recipe.key_dim = 68;
-  check_choice(choice_for(recipe), "chunked-fma", "K or V is not a multiple of 8");
+  check_choice(choice_for(recipe), "chunked-precise", "K or V is not a multiple of 8");
   recipe.key_dim = 264;
   check_choice(choice_for(recipe), "general", "K is above 256");
   recipe = bf16_call(1);
@@ -52,22 +52,40 @@ TEST_CASE("a call that misses a faster kernel says why") {
   check_choice(choice_for(recipe), "decode", "the decay is per key");
   recipe = bf16_call(kPrompt);
   recipe.dtype = DType::f32;
-  check_choice(choice_for(recipe), "chunked-fma",
+  check_choice(choice_for(recipe), "chunked-precise",
                "q, k, v, x and the output are not all bf16 or all fp16");
+}
+
+KernelChoice backward_choice_for(const Recipe& recipe, DType type) {
+  const Case c = generate(recipe);
+  Gradients gradients = c.blank_gradients(type);
+  return explain_backward(gpu(), c.inputs(), c.states(), {}, gradients.views());
 }
 
 TEST_CASE("so does a backward pass", "[backward]") {
   Recipe recipe = bf16_call(kPrompt);
-  recipe.decay = Decay::per_key;
-  const Case c = generate(recipe);
-  const auto choice_with = [&](DType type) {
-    Gradients gradients = c.blank_gradients(type);
-    return explain_backward(gpu(), c.inputs(), c.states(), {}, gradients.views());
-  };
-  CHECK_THAT(choice_with(DType::bf16).kernel, contains("-unfused"));
-  CHECK(choice_with(DType::bf16).obstacle == std::string("the decay is per key"));
-  check_choice(choice_with(DType::f32), "general",
+  check_choice(backward_choice_for(recipe, DType::f32), "chunked-precise",
                "the gradients of q, k, v, x and the output do not all have the type of v");
+  recipe.key_dim = 264;
+  check_choice(backward_choice_for(recipe, DType::bf16), "general", "K is above 256");
+  recipe.key_dim = 3;
+  check_choice(backward_choice_for(recipe, DType::bf16), "general", "K is below 8");
+}
+
+TEST_CASE("per-key decay and x have a fused epilogue, if it fits", "[backward]") {
+  Recipe recipe = bf16_call(kPrompt);
+  const bool with_x = GENERATE(false, true);
+  recipe.decay = with_x ? Decay::per_head : Decay::per_key;
+  recipe.x_heads = with_x ? recipe.value_heads : 0;
+  const KernelChoice choice = backward_choice_for(recipe, DType::bf16);
+  if (std::string(choice.kernel).ends_with("-unfused")) {
+    CHECK_THAT(choice.obstacle, contains("does not fit this GPU's shared memory"));
+    CHECK(std::string(backward_choice_for(bf16_call(kPrompt), DType::bf16).kernel) ==
+          choice.kernel);
+  } else {
+    CHECK_THAT(choice.kernel, contains("-per-key"));
+    CHECK(choice.obstacle == std::string(with_x ? "x is given" : "the decay is per key"));
+  }
 }
 
 }  // namespace

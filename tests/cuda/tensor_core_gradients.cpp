@@ -41,6 +41,34 @@ TEST_CASE("gradients of more chunks than there are multiprocessors", "[races][ba
                    .l2norm = true});
 }
 
+TEST_CASE("the per-key epilogue, with a caller's x and shared heads", "[races][backward]") {
+  const Index key_dim = GENERATE(24, 128, 200);
+  const Decay decay = GENERATE(Decay::per_head, Decay::per_key);
+  check_gradients({.rule = Rule::gdn,
+                   .decay = decay,
+                   .tokens = 2 * 64 + 21,
+                   .query_heads = key_dim == 24 ? 24 : 48,
+                   .key_heads = 24,
+                   .value_heads = 48,
+                   .key_dim = key_dim,
+                   .value_dim = key_dim == 24 ? 72 : 8,
+                   .x_heads = decay == Decay::per_key ? 24 : 48,
+                   .l2norm = true,
+                   .dtype = key_dim == 200 ? DType::f16 : DType::bf16});
+}
+
+TEST_CASE("gradients of few chunks, where many heads share q and k", "[races][backward]") {
+  check_gradients({.rule = GENERATE(Rule::linear, Rule::qdelta),
+                   .tokens = 64 + 21,
+                   .query_heads = 2,
+                   .key_heads = 2,
+                   .value_heads = 30,
+                   .key_dim = 128,
+                   .value_dim = 64,
+                   .l2norm = true,
+                   .head_map = GENERATE(HeadMap::interleaved, HeadMap::tiled)});
+}
+
 TEST_CASE("gradients of tails of every length, beside empty sequences", "[races][backward]") {
   check_gradients(tails_recipe(GENERATE(Decay::per_head, Decay::per_key)));
 }

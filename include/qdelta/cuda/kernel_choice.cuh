@@ -9,7 +9,8 @@
 #include "qdelta/core/explain.hpp"
 #include "qdelta/core/overlap.hpp"
 #include "qdelta/cuda/backward/epilogue_producers.cuh"
-#include "qdelta/cuda/chunk/fma_scan.cuh"
+#include "qdelta/cuda/backward/per_key_producer.cuh"
+#include "qdelta/cuda/chunk/precise_scan.cuh"
 #include "qdelta/cuda/chunk/state_scan.cuh"
 #include "qdelta/cuda/common/repack.cuh"
 #include "qdelta/cuda/recurrent/decode_call.cuh"
@@ -58,9 +59,9 @@ const char* chunk_obstacle(const Problem& p, Stages stages) {
   });
 }
 
-inline const char* fma_obstacle(const Gpu& gpu, const Problem& p) {
+inline const char* precise_obstacle(const Gpu& gpu, const Problem& p) {
   const auto pipeline =
-      p.options.precision == Precision::f64 ? fma_pipeline<double> : fma_pipeline<float>;
+      p.options.precision == Precision::f64 ? precise_pipeline<double> : precise_pipeline<float>;
   return chunk_obstacle(p, [&] { return pipeline(gpu, p.shape).stages; });
 }
 
@@ -161,7 +162,7 @@ inline TokenLoopChoice choose_token_loop(const Problem& p, bool several_tokens) 
 
 inline const char* or_empty(const char* text) { return text != nullptr ? text : ""; }
 
-enum class ChunkKernel : std::uint8_t { none, fma, tensor_cores };
+enum class ChunkKernel : std::uint8_t { none, precise, tensor_cores };
 
 /// A chunked forward pass ends with a token loop too, for the sequences that it leaves.
 struct ForwardChoice : KernelChoice {
@@ -194,13 +195,13 @@ inline ForwardChoice choose_kernel(const Queue& queue, const Problem& p) {
             shortest,
             choose_token_loop(with_aligned_rows(p, count), false).loop};
   }
-  const char* of_fma = wanted ? fma_obstacle(queue.gpu, p) : nullptr;
-  if (wanted && of_fma == nullptr) {
-    return {{.kernel = "chunked-fma",
+  const char* of_precise = wanted ? precise_obstacle(queue.gpu, p) : nullptr;
+  if (wanted && of_precise == nullptr) {
+    return {{.kernel = "chunked-precise",
              .method = mixed ? Method::automatic : Method::chunked,
-             .reason = "without tensor cores, chunks are computed in f32 or f64",
+             .reason = "chunks are computed with the precision of f32 or f64",
              .obstacle = obstacle},
-            ChunkKernel::fma,
+            ChunkKernel::precise,
             shortest,
             choose_token_loop(p, false).loop};
   }
@@ -211,29 +212,45 @@ inline ForwardChoice choose_kernel(const Queue& queue, const Problem& p) {
   return {{.kernel = kNames[static_cast<int>(loop)],
            .method = Method::recurrent,
            .reason = wanted ? "the chunked kernels do not take this call" : reason,
-           .obstacle = wanted ? of_fma : or_empty(loop_obstacle)},
+           .obstacle = wanted ? of_precise : or_empty(loop_obstacle)},
           ChunkKernel::none,
           shortest,
           loop};
 }
 
-inline const char* fused_epilogue_obstacle(const Gpu& gpu, const Problem& p) {
-  return first_unmet({
+struct EpilogueChoice {
+  EpilogueKind kind;
+  const char* obstacle;  ///< of the fastest one
+};
+
+inline EpilogueChoice choose_epilogue(const Gpu& gpu, const Problem& p) {
+  const auto fits = [&](int bytes) { return products_pipeline(gpu, bytes).stages > 0; };
+  constexpr const char* kNoSpace = "the fused epilogue does not fit this GPU's shared memory";
+  const char* obstacle = first_unmet({
       {p.decay != Decay::per_key, "the decay is per key"},
       {!p.x, "x is given"},
       {p.shape.query_heads == p.shape.key_heads, "q and k have different numbers of heads"},
-      {products_pipeline(gpu, sizeof(EpilogueStorage)).stages > 0,
-       "the fused epilogue does not fit this GPU's shared memory"},
+      {fits(sizeof(EpilogueStorage)), kNoSpace},
   });
+  if (obstacle == nullptr) return {EpilogueKind::per_head, nullptr};
+  if (fits(PerKeyStorage::bytes(p))) return {EpilogueKind::per_key, obstacle};
+  return {EpilogueKind::unfused, kNoSpace};
 }
 
 struct BackwardChoice : KernelChoice {
-  bool chunked, fused;
+  ChunkKernel chunks;
+  EpilogueKind epilogue = EpilogueKind::unfused;
 };
 
 inline BackwardChoice choose_kernel(const Queue& queue, const BackwardProblem& b) {
   const Problem& p = b.forward;
   const InputGradients& w = b.wanted;
+  const bool empty = p.shape.sequences == 0 || p.shape.tokens == 0;
+  if (const bool recurrent = p.options.method == Method::recurrent; recurrent || empty) {
+    const char* reason = recurrent ? "the method is recurrent" : "the call has no tokens";
+    return {{.kernel = "general", .method = Method::recurrent, .reason = reason},
+            ChunkKernel::none};
+  }
   const char* forward_obstacle = tensor_core_obstacle(queue.gpu, p);
   const char* obstacle = first_unmet({
       {forward_obstacle == nullptr, forward_obstacle},
@@ -242,28 +259,32 @@ inline BackwardChoice choose_kernel(const Queue& queue, const BackwardProblem& b
       {!has_f64_tensor(b), "a gradient is in f64"},
       {p.query_group_size() == 1, "several query heads read one state"},
   });
-  const bool empty = p.shape.sequences == 0 || p.shape.tokens == 0;
-  if (const bool recurrent = p.options.method == Method::recurrent; recurrent || empty) {
-    const char* reason = recurrent ? "the method is recurrent" : "the call has no tokens";
-    return {{.kernel = "general", .method = Method::recurrent, .reason = reason}, false, false};
+  if (obstacle == nullptr) {
+    const auto [epilogue, of_epilogue] = choose_epilogue(queue.gpu, p);
+    constexpr const char* kNames[2][3] = {
+        {"chunked-mma-unfused", "chunked-mma-per-key", "chunked-mma"},
+        {"chunked-wgmma-unfused", "chunked-wgmma-per-key", "chunked-wgmma"}};
+    return {{.kernel = kNames[queue.architecture.wgmma][static_cast<int>(epilogue)],
+             .method = Method::chunked,
+             .reason = "16-bit vectors suit the tensor cores",
+             .obstacle = or_empty(of_epilogue)},
+            ChunkKernel::tensor_cores,
+            epilogue};
   }
-  if (obstacle != nullptr) {
+  // With so few keys, the terms of a chunk cancel by more than f32 can spare.
+  const bool cancels = p.shape.key_dim < 8 && p.options.precision != Precision::f64;
+  if (const char* of_precise = cancels ? "K is below 8" : precise_obstacle(queue.gpu, p)) {
     return {{.kernel = "general",
              .method = Method::recurrent,
              .reason = "the chunked kernels do not take this call",
-             .obstacle = obstacle},
-            false,
-            false};
+             .obstacle = of_precise},
+            ChunkKernel::none};
   }
-  const char* unfused = fused_epilogue_obstacle(queue.gpu, p);
-  constexpr const char* kNames[2][2] = {{"chunked-mma", "chunked-mma-unfused"},
-                                        {"chunked-wgmma", "chunked-wgmma-unfused"}};
-  return {{.kernel = kNames[queue.architecture.wgmma][unfused != nullptr],
+  return {{.kernel = "chunked-precise",
            .method = Method::chunked,
-           .reason = "16-bit vectors suit the tensor cores",
-           .obstacle = or_empty(unfused)},
-          true,
-          unfused == nullptr};
+           .reason = "chunks are computed with the precision of f32 or f64",
+           .obstacle = obstacle},
+          ChunkKernel::precise};
 }
 
 }  // namespace qdelta::detail::gpu

@@ -5,7 +5,7 @@
 #include <concepts>
 
 #include "qdelta/cuda/backward/chunked.cuh"
-#include "qdelta/cuda/backward/general.cuh"
+#include "qdelta/cuda/backward/precise.cuh"
 #include "qdelta/cuda/chunk/forward.cuh"
 #include "qdelta/cuda/kernel_choice.cuh"
 #include "qdelta/cuda/recurrent/decode.cuh"
@@ -37,10 +37,11 @@ inline void schedule(const Queue& queue, const Problem& given, const ForwardChoi
       choice.loop == TokenLoop::general ? general_blocks(queue.gpu, given) * given.shape.key_dim
                                         : 0);
   if (choice.chunks != ChunkKernel::tensor_cores) {
-    const auto fma_chunks = given.options.precision == Precision::f64 ? schedule_fma_chunks<double>
-                                                                      : schedule_fma_chunks<float>;
-    const Routing routing = choice.chunks == ChunkKernel::fma
-                                ? fma_chunks(queue, given, choice.shortest_chunked, arena)
+    const auto precise_chunks = given.options.precision == Precision::f64
+                                    ? schedule_precise_chunks<double>
+                                    : schedule_precise_chunks<float>;
+    const Routing routing = choice.chunks == ChunkKernel::precise
+                                ? precise_chunks(queue, given, choice.shortest_chunked, arena)
                                 : Routing{};
     if (!arena.counts()) token_loop(queue, given, choice.loop, routing, scratch);
     return;
@@ -57,14 +58,15 @@ inline void schedule(const Queue& queue, const Problem& given, const ForwardChoi
 /// A template, so that only programs with a backward pass compile its kernels.
 template <std::same_as<BackwardProblem> Backward>
 void schedule(const Queue& queue, const Backward& b, const BackwardChoice& choice, Arena& arena) {
-  if (choice.chunked) {
-    const BackwardPlan plan(queue, b, choice.fused, arena);
+  if (choice.chunks == ChunkKernel::tensor_cores) {
+    const BackwardPlan plan(queue, b, choice.epilogue, arena);
     const auto backward =
         b.forward.v.dtype == DType::f16 ? launch_backward<__half> : launch_backward<__nv_bfloat16>;
     if (!arena.counts()) backward(queue, b, plan);
   } else {
     const bool wide = b.forward.options.precision == Precision::f64;
-    (wide ? schedule_general<double> : schedule_general<float>)(queue, b, arena);
+    const auto backward = wide ? schedule_precise<double> : schedule_precise<float>;
+    backward(queue, b, choice.chunks == ChunkKernel::precise, arena);
   }
   if (!arena.counts()) launch_clear_outside(queue, b);
 }

@@ -188,6 +188,13 @@ QDELTA_DEVICE void mma(float* c, const Word (&a)[4], Word b0, Word b1) {
 #undef QDELTA_MMA
 }
 
+/// One warp: c (8 × 8) += a · b in f64, 4 deep.
+QDELTA_DEVICE void mma_f64(double* c, double a, double b) {
+  asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
+      : "+d"(c[0]), "+d"(c[1])
+      : "d"(a), "d"(b));
+}
+
 // Four warps: c (64 × 16·kBlocks) += a · b, with a in registers and b in shared memory.
 
 QDELTA_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

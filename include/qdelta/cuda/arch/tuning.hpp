@@ -10,9 +10,11 @@ namespace qdelta::detail::gpu {
 
 /// Tokens per chunk on tensor cores.
 inline constexpr int kChunk = 64;
-/// The same for the kernels in f32 and f64, and the columns of S in a block of their scan.
-inline constexpr int kFmaChunk = 16;
-inline constexpr int kFmaColumns = 32;
+/// The same for the kernels in f32 and f64. Their scan has this many columns of S in a block, and
+/// this many keys in a warp.
+inline constexpr int kPreciseChunk = 16;
+inline constexpr int kPreciseColumns = 32;
+inline constexpr int kPreciseKeys = 32;
 /// The columns of a panel in shared memory, and the columns of S that a warpgroup holds.
 inline constexpr int kPanel = 64;
 /// The columns of S that one warp holds.
@@ -54,6 +56,17 @@ inline constexpr int kPrepareWarps = 4;
 
 /// The most segments into which the context-parallel scan cuts a sequence.
 inline constexpr Index kMaxSegments = 64;
+
+/// A backward pass sums dq and dk over at least this many heads in registers, if they share q and
+/// k.
+inline constexpr Index kFewestSummedHeads = 4;
+
+/// Into how many equal groups, up to `most`, it divides such heads to keep more SMs busy.
+inline Index plan_head_groups(Index heads, Index most) {
+  Index groups = max_of(min_of(most, heads / kFewestSummedHeads), 1);
+  while (heads % groups != 0) --groups;
+  return groups;
+}
 
 /// How much of the state scan a GPU can run at once.
 struct Capacity {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "qdelta/cuda/backward/fused_epilogue.cuh"
+#include "qdelta/cuda/backward/per_key_epilogue.cuh"
 #include "qdelta/cuda/backward/scans.cuh"
 #include "qdelta/cuda/backward/store_products.cuh"
 
@@ -12,11 +13,15 @@ namespace qdelta::detail::gpu {
 /// Everything in it is known before the first launch.
 struct BackwardPlan {
   Scans scans{};
-  MutableView d_q, d_k;  ///< with aligned rows; for the fused epilogue only
+  EpilogueKind epilogue;
+  Index groups;                    ///< of value heads, whose dq and dk an epilogue sums
+  MutableView d_q, d_k, d_x, d_g;  ///< where a fused epilogue writes
+  View g;                          ///< per-key decay, in f32 and with aligned rows
   GatePartials gates;
   std::optional<UnfusedPlan<float>> unfused;
 
-  BackwardPlan(const Queue& queue, const BackwardProblem& b, bool fused, Arena& arena) {
+  BackwardPlan(const Queue& queue, const BackwardProblem& b, EpilogueKind epilogue, Arena& arena)
+      : epilogue(epilogue), groups(b.forward.shape.value_heads) {
     const Shape& s = b.forward.shape;
     const DType type = b.forward.v.dtype;
     // The kernels always read dO and write dq, dk and dv, whether or not the caller has them.
@@ -26,7 +31,9 @@ struct BackwardPlan {
     };
     auto& [replay, reverse] = scans;
     replay.p = with_aligned_rows(b.forward, arena);
-    replay.p.out = take_tensor(arena, s.output(), type);
+    // Unless the rule erases, U is V, and the replay writes nothing there.
+    replay.p.out = replay.p.x_kind == XKind::none ? writable(replay.p.v)
+                                                  : take_tensor(arena, s.output(), type);
     replay.plan = make_plan(queue, replay.p, arena, 0, 2);
     const Index chunk_heads = replay.plan.chunks.count * s.value_heads;
     replay.plan.scalars = arena.take<ChunkScalars>(chunk_heads);
@@ -43,13 +50,39 @@ struct BackwardPlan {
           arena.take<std::byte>(chunk_heads * plan->value_panels * plan->key_panels * kPanelBytes);
     }
 
-    if (!fused) {
+    if (epilogue == EpilogueKind::unfused) {
       unfused.emplace(b, replay.plan.chunks, arena);
       return;
     }
-    d_q = space(b.wanted.q, b.forward.q.shape);
-    d_k = space(b.wanted.k, b.forward.k.shape);
+    if (epilogue == EpilogueKind::per_head) {
+      const Index tasks = replay.plan.chunks.count * s.key_heads * key_tiles();
+      const Index most = b.forward.options.batch_invariant ? 1 : queue.gpu.multiprocessors / tasks;
+      groups = s.key_heads * plan_head_groups(s.value_heads / s.key_heads, most);
+    }
+    const Dims shape{s.batch, s.tokens, groups, s.key_dim};
+    const auto of_each_group = [&](const MutableView& wanted) {
+      return space(wanted.shape == shape ? wanted : MutableView{}, shape);
+    };
+    d_q = of_each_group(b.wanted.q);
+    d_k = of_each_group(b.wanted.k);
+    if (b.wanted.x) d_x = of_each_group(b.wanted.x);
+    if (b.forward.decay == Decay::per_key) place_decay(b, arena);
     gates = GatePartials::take(arena, s, key_tiles(), DType::f32);
+  }
+
+  /// g and its gradient stay where they are if the tile loader can move them. Else they share a
+  /// copy.
+  void place_decay(const BackwardProblem& b, Arena& arena) {
+    const auto suits = [&](const View& tensor) {
+      return !tensor ||
+             (tensor.dtype == DType::f32 && !needs_repack(b.forward, as_16_bit_columns(tensor)));
+    };
+    g = b.forward.log_decay.values;
+    d_g = b.wanted.log_decay;
+    if (suits(g) && suits(d_g)) return;
+    const MutableView copy = take_tensor(arena, g.shape, DType::f32);
+    if (!suits(g)) g = copy;
+    if (!suits(d_g)) d_g = copy;
   }
 
   [[nodiscard]] Index key_tiles() const { return ceil_div(scans.replay.p.shape.key_dim, kKeyTile); }
@@ -57,7 +90,6 @@ struct BackwardPlan {
   [[nodiscard]] ScanResults scanned(const Queue& queue) const {
     const auto& [replay, reverse] = scans;
     const Shape& s = replay.p.shape;
-    const Index groups = unfused ? s.value_heads : s.key_heads;
     return {.d_out = with_tensor_map(queue, replay.p, reverse.p.v),
             .d_v = with_tensor_map(queue, replay.p, View(reverse.p.out)),
             .u = with_tensor_map(queue, replay.p, View(replay.p.out)),
@@ -84,16 +116,35 @@ void launch_backward(const Queue& queue, const BackwardProblem& b, const Backwar
     launch_products<T, StoreProducts>(queue, p, plan.scanned(queue), plan.unfused->products);
     return launch_unfused_epilogue(queue, b, *plan.unfused);
   }
-  const FusedResults fused{with_tensor_map(queue, p, p.q),
-                           with_tensor_map(queue, p, p.k),
-                           with_tensor_map(queue, p, plan.d_q),
-                           with_tensor_map(queue, p, plan.d_k),
-                           plan.gates,
-                           p.l2norm && plan.key_tiles() == 1};
-  launch_products<T, FusedEpilogue<T>>(queue, p, plan.scanned(queue), fused);
-  launch_reduce_heads<float>(queue, p, plan.d_q, b.wanted.q, fused.undoes_l2norm ? View{} : p.q);
-  launch_reduce_heads<float>(queue, p, plan.d_k, b.wanted.k, fused.undoes_l2norm ? View{} : p.k);
-  launch_reduce_gates<float>(queue, b, fused.gates);
+  const bool erases = p.x_kind != XKind::none;
+  const bool undoes_l2norm = p.l2norm && plan.key_tiles() == 1;
+  if (plan.epilogue == EpilogueKind::per_head) {
+    (erases ? launch_products<T, FusedEpilogue<T, true>>
+            : launch_products<T, FusedEpilogue<T, false>>)(queue, p, plan.scanned(queue),
+                                                           {with_tensor_map(queue, p, p.q),
+                                                            with_tensor_map(queue, p, p.k),
+                                                            with_tensor_map(queue, p, plan.d_q),
+                                                            with_tensor_map(queue, p, plan.d_k),
+                                                            plan.gates, undoes_l2norm});
+  } else {
+    if (plan.g) launch_reduce_heads<float>(queue, p, p.log_decay.values, writable(plan.g));
+    const auto both = [&](const View& input, const MutableView& gradient) {
+      return WithGradient{with_tensor_map(queue, p, input), with_tensor_map(queue, p, gradient)};
+    };
+    (erases
+         ? launch_products<T, PerKeyEpilogue<T, true>>
+         : launch_products<T, PerKeyEpilogue<T, false>>)(queue, p, plan.scanned(queue),
+                                                         {both(p.q, plan.d_q), both(p.k, plan.d_k),
+                                                          both(p.x, plan.d_x),
+                                                          both(as_16_bit_columns(plan.g),
+                                                               as_16_bit_columns(plan.d_g)),
+                                                          plan.gates, undoes_l2norm});
+  }
+  launch_reduce_heads<float>(queue, p, plan.d_q, b.wanted.q, undoes_l2norm ? View{} : p.q);
+  launch_reduce_heads<float>(queue, p, plan.d_k, b.wanted.k, undoes_l2norm ? View{} : p.k);
+  launch_reduce_heads<float>(queue, p, plan.d_x, b.wanted.x);
+  if (plan.d_g) launch_reduce_heads<float>(queue, p, plan.d_g, b.wanted.log_decay);
+  launch_reduce_gates<float>(queue, b, plan.gates);
 }
 
 }  // namespace qdelta::detail::gpu

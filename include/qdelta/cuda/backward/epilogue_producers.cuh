@@ -4,6 +4,7 @@
 
 #include "qdelta/cuda/backward/gate_gradients.cuh"
 #include "qdelta/cuda/backward/products.cuh"
+#include "qdelta/cuda/common/heads.cuh"
 
 namespace qdelta::detail::gpu {
 
@@ -14,19 +15,25 @@ struct FusedResults {
   bool undoes_l2norm;  ///< only if one key tile has all the keys
 };
 
+/// What the consumers and the gate-gradient warp exchange about one head.
+struct GateBuffer {
+  ChunkScalars scalars;
+  GatePartialSums sums;
+  Index first_gradient;  ///< its offset in `GatePartials`
+  int tokens;            ///< 0 before the first head
+  /// Full when the scalars have arrived. The consumers release it with their partial sums.
+  StageBarriers barriers;
+};
+
 /// It lies after the pipeline's stages.
 struct EpilogueStorage {
   std::byte q[2 * kPanelBytes], k[2 * kPanelBytes];
   std::byte pairs[4][kPanelBytes];  ///< dq and dk replace them in the end
   float4 spilled[8][kProductThreads];
-  ChunkScalars scalars[2];  ///< double-buffered
-  GatePartialSums gate_sums;
+  GateBuffer gates[2];
   /// Full when a task's q and k have arrived, and the previous dq and dk are stored. The consumers
   /// release it with the next dq and dk in `pairs`.
   StageBarriers vector_barriers;
-  /// Full when a head's scalars have arrived, and the previous `gate_sums` are read. The consumers
-  /// release it with the next partial sums there.
-  StageBarriers gate_barriers;
 
   QDELTA_DEVICE static EpilogueStorage& after(const Pipeline& pipeline) {
     return *reinterpret_cast<EpilogueStorage*>(shared_memory() + pipeline.end());
@@ -45,19 +52,20 @@ QDELTA_DEVICE void run_vector_warp(const Problem& p, const ScanResults& scanned,
   EpilogueStorage& shared = EpilogueStorage::after(scanned.pipeline);
   SingleStage stage{shared.vector_barriers};
   Task previous;
-  const auto where = [](const Task& task) {
-    return TileCoordinates{task.chunk, task.group, kKeyTile * task.key_tile, 2};
+  const auto where = [](const Task& task, int head) {
+    return TileCoordinates{task.chunk, head, kKeyTile * task.key_tile, 2};
   };
   const auto store_previous = [&] {
     if (previous.chunk.slot < 0) return;
-    Loader::store(Tile<T>{shared.pairs[0]}, fused.d_q, where(previous));
-    Loader::store(Tile<T>{shared.pairs[2]}, fused.d_k, where(previous));
+    Loader::store(Tile<T>{shared.pairs[0]}, fused.d_q, where(previous, previous.group));
+    Loader::store(Tile<T>{shared.pairs[2]}, fused.d_k, where(previous, previous.group));
     Loader::wait_for_stores();
   };
   for_each_task(p, scanned, [&](const Task& task) {
+    const int head = Heads(p, task.head(p, scanned, 0), 0).key;
     produce<kWarp>(stage, [&](Loader& loader) {
-      loader.load(Tile<T>{shared.q}, fused.q, where(task));
-      loader.load(Tile<T>{shared.k}, fused.k, where(task));
+      loader.load(Tile<T>{shared.q}, fused.q, where(task, head));
+      loader.load(Tile<T>{shared.k}, fused.k, where(task, head));
       store_previous();
     });
     previous = task;
@@ -66,36 +74,49 @@ QDELTA_DEVICE void run_vector_warp(const Problem& p, const ScanResults& scanned,
   store_previous();
 }
 
-/// The gate-gradient warp loads each head's scalars. While they arrive, it adds up the previous
-/// head's partial sums.
+/// The heads of a block take the two gate buffers in turn.
+struct GateStage {
+  GateBuffer (&buffers)[2];
+  int index = 0;
+  int phase = 0;
+
+  QDELTA_DEVICE void advance() { phase ^= index, index ^= 1; }
+  [[nodiscard]] QDELTA_DEVICE GateBuffer& buffer() const { return buffers[index]; }
+  [[nodiscard]] QDELTA_DEVICE StageBarriers& barriers() const { return buffer().barriers; }
+};
+
+/// The gate-gradient warp adds up the partial sums that a head has left in a buffer, and then loads
+/// the scalars of the next head but one.
 QDELTA_DEVICE void run_gate_gradient_warp(const Problem& p, const ScanResults& scanned,
                                           const GatePartials& gates) {
-  EpilogueStorage& shared = EpilogueStorage::after(scanned.pipeline);
-  SingleStage stage{shared.gate_barriers};
-  int previous_tokens = 0;
-  Index previous_at = 0;
-  const auto write_previous = [&](const ChunkScalars& scalars) {
-    if (previous_tokens > 0) {
-      shared.gate_sums.write_gradients(scalars, gates, previous_at, previous_tokens);
+  GateStage stage{EpilogueStorage::after(scanned.pipeline).gates};
+  const auto write_previous = [&] {
+    acquire(stage);
+    const GateBuffer& buffer = stage.buffer();
+    if (buffer.tokens > 0) {
+      buffer.sums.write_gradients(buffer.scalars, gates, buffer.first_gradient, buffer.tokens);
     }
     __syncwarp();
   };
   for_each_task(p, scanned, [&](const Task& task) {
     for (int member = 0; member < scanned.members; ++member) {
       const int head = task.head(p, scanned, member);
-      const int buffer = stage.phase;
+      write_previous();
+      GateBuffer& buffer = stage.buffer();
+      if (lane_id() == 0) {
+        buffer.first_gradient = gates.offset(task.chunk.row, task.chunk.begin, head, task.key_tile);
+        buffer.tokens = static_cast<int>(task.chunk.length());
+      }
+      __syncwarp();
       produce<kWarp>(stage, [&](TileLoader<kWarp>& loader) {
-        loader.load(&shared.scalars[buffer], scanned.replay.scalars + task.chunk_head(p, head),
+        loader.load(&buffer.scalars, scanned.replay.scalars + task.chunk_head(p, head),
                     sizeof(ChunkScalars));
       });
-      write_previous(shared.scalars[buffer ^ 1]);
-      shared.gate_barriers.full.arrive();
-      previous_at = gates.offset(task.chunk.row, task.chunk.begin, head, task.key_tile);
-      previous_tokens = static_cast<int>(task.chunk.length());
+      buffer.barriers.full.arrive();
     }
   });
-  acquire(stage);
-  write_previous(shared.scalars[stage.phase ^ 1]);
+#pragma unroll 1
+  for (int left = 2; left > 0; --left, stage.advance()) write_previous();
 }
 
 }  // namespace qdelta::detail::gpu

@@ -14,17 +14,22 @@
 
 namespace qdelta::detail::gpu {
 
-template <class T>
+template <class T, bool kWithX>
 class FusedEpilogue {
  public:
   using Results = FusedResults;
-  static constexpr int kSharedBytes = sizeof(EpilogueStorage);
+  static constexpr bool kKeysAreRows = false;
+  static constexpr bool kErases = kWithX;
 
+  static int shared_bytes(const Problem&) { return sizeof(EpilogueStorage); }
   QDELTA_DEVICE static void init_barriers(const ScanResults& scanned) {
     if (threadIdx.x != 0) return;
     EpilogueStorage& shared = EpilogueStorage::after(scanned.pipeline);
     shared.vector_barriers.init(TileLoader<kWarp>::kThreads, kProductThreads);
-    shared.gate_barriers.init(TileLoader<kWarp>::kThreads + kWarp, kProductThreads);
+    for (GateBuffer& buffer : shared.gates) {
+      buffer.barriers.init(TileLoader<kWarp>::kThreads + kWarp, kProductThreads);
+      buffer.tokens = 0;
+    }
   }
   QDELTA_DEVICE static void run_helper_warp(const Problem& p, const ScanResults& scanned,
                                             const FusedResults& results, int helper_warp) {
@@ -37,19 +42,19 @@ class FusedEpilogue {
       : p_(p), scanned_(scanned), results_(results), position_(position) {}
 
   QDELTA_DEVICE void begin_task() {
+    heads_left_ = static_cast<int>(scanned_.members);
 #pragma unroll
     for (int b = 0; b < 4; ++b) d_q_[b] = d_k_[b] = {};
     spill_d_q();
   }
 
   QDELTA_DEVICE void add_head(const Task& task, const Products& products) {
-    head_phase_ ^= 1;
     shared().vector_barriers.full.wait(task_phase_);
-    shared().gate_barriers.full.wait(head_phase_);
+    gates_.barriers().full.wait(gates_.phase);
     EpilogueStorage::sync_consumers();  // all have read the last head's pairs
     const Block d_lambda = add_state_terms(products, position_.side < task.panels(scanned_));
     weigh_pairs(products, d_lambda);
-    shared().gate_barriers.empty.arrive();
+    if (--heads_left_ > 0) release_gates();  // `end_task` needs the last one's
     EpilogueStorage::sync_consumers();
     add_pair_terms();
     spill_d_q();
@@ -66,6 +71,7 @@ class FusedEpilogue {
     store(Tile<T>{shared().pairs[2]}, k(), d_k_, gate_sums().radial_k, scalars().k_norm);
     shared().vector_barriers.empty.arrive();
     task_phase_ ^= 1;
+    release_gates();
   }
 
  private:
@@ -80,19 +86,24 @@ class FusedEpilogue {
   /// factors, those of two zero vectors would overflow fp16.
   enum Pairs : int { qk_by_column, qk_by_row, kk_by_column, kk_by_row };
   [[nodiscard]] QDELTA_DEVICE Tile<T> pairs(Pairs which) const { return {shared().pairs[which]}; }
-  [[nodiscard]] QDELTA_DEVICE GatePartialSums& gate_sums() const { return shared().gate_sums; }
+  [[nodiscard]] QDELTA_DEVICE GatePartialSums& gate_sums() const { return gates_.buffer().sums; }
   [[nodiscard]] QDELTA_DEVICE const ChunkScalars& scalars() const {
-    return shared().scalars[head_phase_];
+    return gates_.buffer().scalars;
+  }
+  QDELTA_DEVICE void release_gates() {
+    gates_.barriers().empty.arrive();
+    gates_.advance();
   }
   [[nodiscard]] QDELTA_DEVICE Tile<T> own(Tile<T> vectors) const {
     return {vectors.base + position_.side * kPanelBytes};
   }
 
-  /// While the products are formed there are registers for dk alone, so dq spills to shared memory.
+  /// While all five products are formed there are registers for dk alone, so dq spills to shared
+  /// memory.
   template <class Move>
   QDELTA_DEVICE void for_each_spilled(Move move) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i)
+    for (int i = 0; i < 8 && kErases; ++i)
       move(shared().spilled[i][threadIdx.x], d_q_[i / 2].values + i % 2 * 4);
   }
   QDELTA_DEVICE void spill_d_q() {
@@ -106,7 +117,6 @@ class FusedEpilogue {
   [[nodiscard]] QDELTA_DEVICE Block rows(const float* numbers) const {
     return Block::by_row(numbers + position_.row);
   }
-  [[nodiscard]] QDELTA_DEVICE float erases() const { return p_.x_kind == XKind::none ? 0 : 1; }
 
   /// Its row sums are the inner products of the raw vectors with the rows of `blocks`.
   [[nodiscard]] QDELTA_DEVICE Block along(Tile<T> vectors, const Block (&blocks)[4]) const {
@@ -141,15 +151,18 @@ class FusedEpilogue {
     add(d_k_, to_end * rows(f.beta), in.u_g);
     const Block gamma = Block::of([&](int e) { return f.gamma(position_.row + Block::row(e)); });
     const Block out_weight = gamma * static_cast<float>(p_.scale);
-    const Block from_out = out_weight * along_q(in.out_s);
+    Block from_start = out_weight * along_q(in.out_s);
     reload_d_q();
     add(d_q_, out_weight, in.out_s);
-    const Block d_lambda = gamma * along_q(in.v_s) * -1;
-    const Block x_weight = gamma * -erases();
-    (from_out + rows(f.lambda) * d_lambda + x_weight * along_k(in.v_s))
-        .put_row_sums(gate_sums().from_start[position_.side] + position_.row);
-    add(d_q_, gamma * rows(f.lambda) * -1, in.v_s);
-    add(d_k_, x_weight, in.v_s);
+    Block d_lambda{};
+    if constexpr (kErases) {
+      const Block x_weight = gamma * -1;
+      d_lambda = x_weight * along_q(in.v_s);
+      from_start = from_start + rows(f.lambda) * d_lambda + x_weight * along_k(in.v_s);
+      add(d_q_, x_weight * rows(f.lambda), in.v_s);
+      add(d_k_, x_weight, in.v_s);
+    }
+    from_start.put_row_sums(gate_sums().from_start[position_.side] + position_.row);
     spill_d_q();
     const float whole = warp_sum(in.g_s[0] + in.g_s[1]);
     if (lane_id() == 0) gate_sums().whole[warp()] = has_keys ? whole : 0;
@@ -163,14 +176,16 @@ class FusedEpilogue {
 #pragma unroll
     for (int key = 0; key < kKeyTile; key += 16) {
       Fragment<T> query = q().load(position_.row, key);
-      Fragment<T> x = k().load(position_.row, key);
+      Fragment<T> x = kErases ? k().load(position_.row, key) : Fragment<T>{};
       warpgroup::fence(query, x);
       warpgroup::multiply<2, Over::columns>(qk, query, k(), 32 * position_.side, key, key > 0);
-      warpgroup::multiply<2, Over::columns>(kk, x, k(), 32 * position_.side, key, key > 0);
+      if (kErases)
+        warpgroup::multiply<2, Over::columns>(kk, x, k(), 32 * position_.side, key, key > 0);
       warpgroup::commit();
       warpgroup::wait<1>();
     }
-    warpgroup::wait(qk, kk);
+    warpgroup::wait(qk);
+    if (kErases) warpgroup::wait(kk);
   }
 
   /// The gradients of the Gram matrices, and what each pair of tokens adds to those of the gates.
@@ -189,8 +204,8 @@ class FusedEpilogue {
       };
       const Block decays = f.decays(position_.row, column);
       const Block d_p = below(decays * in.out_u[b] * static_cast<float>(p_.scale), 0);
-      const Block d_m = below(decays * in.v_u[b] * -erases(), 1);
-      const Block to_qk = d_p + d_m * rows(f.lambda);
+      const Block d_m = below(decays * in.v_u[b] * -1, 1);
+      const Block to_qk = kErases ? d_p + d_m * rows(f.lambda) : d_p;
       const Block beta = Block::by_column(f.beta + column);
       const Block k_norm = Block::by_column(f.k_norm + column);
       const auto store = [&](Pairs which, const Block& block, const Block& norm) {
@@ -198,13 +213,16 @@ class FusedEpilogue {
       };
       store(qk_by_column, to_qk, k_norm);
       store(qk_by_row, to_qk, rows(f.q_norm));
-      store(kk_by_column, d_m, k_norm);
-      store(kk_by_row, d_m, rows(f.k_norm));
       const Block unit_qk = qk[b] * rows(f.q_norm) * k_norm;
-      const Block d_beta = to_qk * unit_qk + d_m * kk[b] * rows(f.k_norm) * k_norm;
+      Block d_beta = to_qk * unit_qk;
+      if constexpr (kErases) {
+        store(kk_by_column, d_m, k_norm);
+        store(kk_by_row, d_m, rows(f.k_norm));
+        d_beta = d_beta + d_m * kk[b] * rows(f.k_norm) * k_norm;
+        d_lambda = d_lambda + d_m * beta * unit_qk;
+      }
       d_beta.put_column_sums(gate_sums().d_beta[position_.row / 16] + column);
       terms[b] = d_beta * beta;
-      d_lambda = d_lambda + d_m * beta * unit_qk;
     }
     d_lambda.put_row_sums(gate_sums().d_lambda[position_.side] + position_.row);
     sum_spanning(terms, position_.row, 32 * position_.side, gate_sums().spanning[warp()]);
@@ -217,15 +235,19 @@ class FusedEpilogue {
     warpgroup::fence_operand(d_k_);
 #pragma unroll
     for (int token = 0; token < kChunk; token += 16) {
-      Fragment<T> a[] = {pairs(qk_by_column).load(position_.row, token),
-                         pairs(qk_by_row).load_transposed(token, position_.row),
-                         pairs(kk_by_column).load(position_.row, token),
-                         pairs(kk_by_row).load_transposed(token, position_.row)};
+      Fragment<T> a[4] = {pairs(qk_by_column).load(position_.row, token),
+                          pairs(qk_by_row).load_transposed(token, position_.row)};
+      if constexpr (kErases) {
+        a[2] = pairs(kk_by_column).load(position_.row, token);
+        a[3] = pairs(kk_by_row).load_transposed(token, position_.row);
+      }
       warpgroup::fence(a);
       warpgroup::multiply<4, Over::rows>(d_q_, a[0], own(k()), token, 0);
       warpgroup::multiply<4, Over::rows>(d_k_, a[1], own(q()), token, 0);
-      warpgroup::multiply<4, Over::rows>(d_k_, a[2], own(k()), token, 0);
-      warpgroup::multiply<4, Over::rows>(d_k_, a[3], own(k()), token, 0);
+      if constexpr (kErases) {
+        warpgroup::multiply<4, Over::rows>(d_k_, a[2], own(k()), token, 0);
+        warpgroup::multiply<4, Over::rows>(d_k_, a[3], own(k()), token, 0);
+      }
       warpgroup::commit();
       warpgroup::wait<1>();
     }
@@ -250,7 +272,8 @@ class FusedEpilogue {
   const ScanResults& scanned_;
   const FusedResults& results_;
   const WarpPosition& position_;
-  int task_phase_ = 0, head_phase_ = 1;
+  GateStage gates_{shared().gates};
+  int task_phase_ = 0, heads_left_ = 0;
   Block d_q_[4], d_k_[4];  ///< dq̂ and dk̂, for this warp's tokens and keys
 };
 

@@ -14,6 +14,9 @@ namespace qdelta::detail::gpu {
 inline constexpr int kProductThreads = 2 * kWarpgroup;
 inline constexpr int kKeyTile = 2 * kPanel;
 
+/// From the slowest to the fastest. The last two are fused.
+enum class EpilogueKind : std::uint8_t { unfused, per_key, per_head };
+
 /// What the scans have written, and how it is divided into tasks.
 struct ScanResults {
   TmaTensor<const void> d_out, d_v, u;
@@ -89,28 +92,40 @@ struct WarpPosition {
   }
 };
 
-/// One warp's part.
+/// One warp's part. With `kKeysAreRows`, the first three are transposed, for 16 keys of its panel.
+/// Only a rule that erases has those of dV.
 struct Products {
   Block out_s[4], v_s[4], u_g[4];  ///< dO Sᵀ, dV Sᵀ and U Gᵀ, for its panel of keys
   Block out_u[2], v_u[2];          ///< dO Uᵀ and dV Uᵀ, for its half of the tokens
   float g_s[2];                    ///< row sums of G ⊙ S, in the lanes that are on the diagonal
 
-  template <class T>
+  template <bool kKeysAreRows, bool kErases, class T>
   QDELTA_DEVICE void add(const ProductStage<T>& in, const WarpPosition& position, int panel) {
     using warpgroup::Over;
     Block states{};
-    warpgroup::fence(out_s, v_s, u_g, out_u, v_u);
+    if (kErases) warpgroup::fence(v_s, v_u);
+    warpgroup::fence(out_s, u_g, out_u);
 #pragma unroll
     for (int column = 0; column < kPanel; column += 16) {
       Fragment<T> d_out = in.d_out().load(position.row, column);
-      Fragment<T> d_v = in.d_v().load(position.row, column);
-      Fragment<T> u = in.u().load(position.row, column);
-      warpgroup::fence(d_out, d_v, u);
-      warpgroup::multiply(out_s, d_out, in.s(panel), column);
-      warpgroup::multiply(v_s, d_v, in.s(panel), column);
-      warpgroup::multiply(u_g, u, in.g(panel), column);
+      Fragment<T> d_v = kErases ? in.d_v().load(position.row, column) : Fragment<T>{};
+      if constexpr (kKeysAreRows) {
+        Fragment<T> s = in.s(panel).load_transposed(column, position.row);
+        Fragment<T> g = in.g(panel).load_transposed(column, position.row);
+        warpgroup::fence(d_out, d_v, s, g);
+        warpgroup::multiply<4, Over::columns>(out_s, s, in.d_out(), 0, column);
+        if (kErases) warpgroup::multiply<4, Over::columns>(v_s, s, in.d_v(), 0, column);
+        warpgroup::multiply<4, Over::columns>(u_g, g, in.u(), 0, column);
+      } else {
+        Fragment<T> u = in.u().load(position.row, column);
+        warpgroup::fence(d_out, d_v, u);
+        warpgroup::multiply(out_s, d_out, in.s(panel), column);
+        if (kErases) warpgroup::multiply(v_s, d_v, in.s(panel), column);
+        warpgroup::multiply(u_g, u, in.g(panel), column);
+      }
       warpgroup::multiply<2, Over::columns>(out_u, d_out, in.u(), 32 * position.side, column);
-      warpgroup::multiply<2, Over::columns>(v_u, d_v, in.u(), 32 * position.side, column);
+      if (kErases)
+        warpgroup::multiply<2, Over::columns>(v_u, d_v, in.u(), 32 * position.side, column);
       warpgroup::commit();
       warpgroup::wait<1>();
     }
@@ -119,7 +134,8 @@ struct Products {
       multiply_add(states, in.g(panel).load_transposed(column, position.row),
                    in.s(panel).load_transposed(column, position.row));
     }
-    warpgroup::wait(out_s, v_s, u_g, out_u, v_u);
+    warpgroup::wait(out_s, u_g, out_u);
+    if (kErases) warpgroup::wait(v_s, v_u);
     const bool odd = Block::row(0) % 2 != 0;
     if (!holds_diagonal()) return;
     g_s[0] += odd ? states[1] : states[0];
@@ -129,7 +145,7 @@ struct Products {
   QDELTA_DEVICE static bool holds_diagonal() { return Block::row(0) / 2 == Block::column(0) / 2; }
 };
 
-template <class T>
+template <class T, bool kErases>
 QDELTA_DEVICE void produce_columns(const Problem& p, const ScanResults& scanned) {
   if (!runs_tile_loader<kWarp>()) return;
   ProductStage<T> stage{{scanned.pipeline}};
@@ -143,7 +159,7 @@ QDELTA_DEVICE void produce_columns(const Problem& p, const ScanResults& scanned)
         const TileCoordinates where{task.chunk, head, kPanel * panel, 1};
         produce<kWarp>(stage, [&](TileLoader<kWarp>& loader) {
           loader.load(stage.d_out(), scanned.d_out, where);
-          loader.load(stage.d_v(), scanned.d_v, where);
+          if (kErases) loader.load(stage.d_v(), scanned.d_v, where);
           loader.load(stage.u(), scanned.u, where);
           loader.load(stage.s(0).base, scanned.replay.checkpoint(chunk_head, panel) + skipped,
                       bytes);
@@ -171,7 +187,9 @@ QDELTA_DEVICE void consume_columns(const Problem& p, const ScanResults& scanned,
       Products products{};
 #pragma unroll 1
       for (int left = scanned.replay.value_panels; left > 0; --left) {
-        consume(stage, [&] { products.add(stage, position, panel); });
+        consume(stage, [&] {
+          products.add<Epilogue::kKeysAreRows, Epilogue::kErases>(stage, position, panel);
+        });
       }
       epilogue.add_head(task, products);
     }
@@ -192,7 +210,7 @@ __global__ void __launch_bounds__(kProductThreads + kWarpgroup, 1)
     consume_columns<T, Epilogue>(p, scanned, results);
   } else {
     ptx::setmaxnreg<40>();
-    if (helper_warp == 0) produce_columns<T>(p, scanned);
+    if (helper_warp == 0) produce_columns<T, Epilogue::kErases>(p, scanned);
     Epilogue::run_helper_warp(p, scanned, results, helper_warp);
   }
 }
@@ -205,9 +223,9 @@ inline Pipeline products_pipeline(const Gpu& gpu, int other_bytes) {
 template <class T, class Epilogue>
 void launch_products(const Queue& queue, const Problem& p, ScanResults scanned,
                      const typename Epilogue::Results& results) {
-  scanned.pipeline = products_pipeline(queue.gpu, Epilogue::kSharedBytes);
+  scanned.pipeline = products_pipeline(queue.gpu, Epilogue::shared_bytes(p));
   const Grid grid{min_of(scanned.tasks(), queue.gpu.multiprocessors), kProductThreads + kWarpgroup,
-                  scanned.pipeline.end() + Epilogue::kSharedBytes};
+                  scanned.pipeline.end() + Epilogue::shared_bytes(p)};
   launch(queue, products_kernel<T, Epilogue>, grid, p, scanned, results);
 }
 

@@ -1,6 +1,7 @@
 // The two state scans of a backward pass. Neither needs the other, so they share one launch.
 #pragma once
 
+#include "qdelta/cuda/backward/additive_step.cuh"
 #include "qdelta/cuda/backward/reverse_step.cuh"
 #include "qdelta/cuda/chunk/forward.cuh"
 
@@ -18,6 +19,8 @@ __global__ void __launch_bounds__(kMaxScanThreads, 1)
   const unsigned each = gridDim.x / 2;
   if (blockIdx.x < each) {
     scan<T, kPanels, ReverseStep<T, kPanels>>(scans.reverse, blockIdx.x);
+  } else if (scans.replay.p.x_kind == XKind::none) {
+    scan<T, kPanels, AdditiveStep<T, kPanels>>(scans.replay, blockIdx.x - each);
   } else {
     scan<T, kPanels, ForwardStep<T, kPanels, true>>(scans.replay, blockIdx.x - each);
   }
@@ -29,6 +32,12 @@ void launch_scans(const Queue& queue, Scans scans) {
   constexpr void (*kKernels[])(Scans) = {scans_kernel<T, 1>, scans_kernel<T, 2>, scans_kernel<T, 3>,
                                          scans_kernel<T, 4>};
   const Plan& plan = scans.replay.plan;
+  // Without λ, the replay gives Q S no weight. So it reads k again, which is in L2 by then.
+  if (ScanCall& replay = scans.replay; !replay.p.lambda) {
+    replay.p.q = replay.p.k;
+    replay.p.shape.query_heads = replay.p.shape.key_heads;
+    replay.plan.decayed_q = replay.plan.decayed_k;
+  }
   const auto launch_both = [&](bool maps) {
     for (ScanCall* call : {&scans.replay, &scans.reverse}) {
       call->config = configure_scan(queue, call->p, call->plan, maps);

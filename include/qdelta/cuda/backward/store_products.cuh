@@ -1,4 +1,4 @@
-// The epilogue for calls that `FusedEpilogue` does not take: it writes a chunk's products to device
+// For GPUs that lack the shared memory for a fused epilogue: it writes a chunk's products to device
 // memory, where the unfused epilogue finds them.
 #pragma once
 
@@ -9,7 +9,8 @@ namespace qdelta::detail::gpu {
 
 struct StoreProducts {
   using Results = StoredProducts<float>;
-  static constexpr int kSharedBytes = 0;
+  static constexpr bool kKeysAreRows = false;
+  static constexpr bool kErases = true;
 
   const Problem& p;
   const ScanResults& scanned;
@@ -17,6 +18,7 @@ struct StoreProducts {
   const WarpPosition& position;
 
   // It keeps nothing between heads, and needs no helper warps.
+  static int shared_bytes(const Problem&) { return 0; }
   QDELTA_DEVICE static void init_barriers(const ScanResults&) {}
   QDELTA_DEVICE static void run_helper_warp(const Problem&, const ScanResults&, const Results&,
                                             int) {}

@@ -6,8 +6,9 @@
 
 namespace qdelta::detail::gpu {
 
-/// A backward pass replays the states, and scans their gradients in reverse.
-enum class ScanKind : int { forward, replay, reverse };
+/// A backward pass replays the states, and scans their gradients in reverse. The replay of a rule
+/// that does not erase is additive.
+enum class ScanKind : int { forward, replay, additive, reverse };
 
 struct Plan {
   Routing routing;

@@ -113,7 +113,7 @@ QDELTA_DEVICE void produce_chunks(const Problem& p, const Plan& plan, const Scan
   if (p.decay == Decay::per_key) heads.x = heads.query = heads.key = job.head;
   ScanStage<T, kPanels> stage{config};
   const auto store_outputs_before = [&](int c) {
-    if (c < config.pipeline.stages || config.maps) return;
+    if (c < config.pipeline.stages || config.maps || kKind == ScanKind::additive) return;
     const Sequence chunk = job.chunk(plan, c - config.pipeline.stages);
     ScanLoader::store(stage.values(), config.out,
                       {chunk, heads.out, job.first_column, job.warpgroups});
@@ -124,10 +124,15 @@ QDELTA_DEVICE void produce_chunks(const Problem& p, const Plan& plan, const Scan
     produce<kWarpgroup>(stage, [&](ScanLoader& loader) {
       store_outputs_before(c);
       const Vectors<T> vectors = stage.vectors();
-      loader.load(&stage.wy(), &plan.wy(chunk_head), plan.wy_bytes);
-      loader.load(vectors.q, config.vectors.q, {chunk, heads.query, 0, kPanels});
       loader.load(vectors.k, config.vectors.k, {chunk, heads.key, 0, kPanels});
-      if (!config.x_is_k) loader.load(vectors.x, config.vectors.x, {chunk, heads.x, 0, kPanels});
+      if constexpr (kKind == ScanKind::additive) {
+        loader.load(stage.wy().write_weight, plan.wy(chunk_head).write_weight,
+                    plan.wy_bytes - static_cast<int>(offsetof(WyFactors, write_weight)));
+      } else {
+        loader.load(&stage.wy(), &plan.wy(chunk_head), plan.wy_bytes);
+        loader.load(vectors.q, config.vectors.q, {chunk, heads.query, 0, kPanels});
+        if (!config.x_is_k) loader.load(vectors.x, config.vectors.x, {chunk, heads.x, 0, kPanels});
+      }
       loader.wait_for_stores();
       // The columns of M lie past the end of V, so they get the zeros that they need.
       loader.load(stage.values(), config.v, {chunk, job.head, job.first_column, job.warpgroups});

@@ -68,13 +68,17 @@ struct Block {
     if (column(0) == 0) numbers[row(0)] = sums.x, numbers[row(2)] = sums.y;
   }
   QDELTA_DEVICE void put_column_sums(float* numbers) const {
-#pragma unroll
-    for (const int e : {0, 1, 4, 5}) {
-      float sum = values[e] + values[e + 2];
-#pragma unroll
-      for (int step = 4; step < kWarp; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
-      if (row(0) == 0) numbers[column(e)] = sum;
-    }
+    // Of two sums, a lane keeps one and hands the other to its partner.
+    const auto share = [](float first, float second, int step) {
+      const bool upper = (lane_id() & step) != 0;
+      return (upper ? second : first) + __shfl_xor_sync(kAllLanes, upper ? first : second, step);
+    };
+    const auto pair = [&](int e) {
+      return share(values[e] + values[e + 2], values[e + 1] + values[e + 3], 4);
+    };
+    float sum = share(pair(0), pair(4), 8);
+    sum += __shfl_xor_sync(kAllLanes, sum, 16);
+    if (lane_id() < 16) numbers[column(0) + lane_id() / 4 % 2 + (lane_id() & 8)] = sum;
   }
 
   QDELTA_DEVICE Block operator+(const Block& other) const {
