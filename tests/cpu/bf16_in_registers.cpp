@@ -8,18 +8,15 @@ namespace qdelta::test {
 namespace {
 
 using S = detail::Simd<float, detail::NativeIsa>;
-
-struct RegisterProducts : detail::Avx512Bf16<S> {
-  static constexpr auto multiply = detail::multiply_in_registers<S, detail::Avx512Bf16<S>>;
-};
+using Products = detail::RegisterProducts<S, detail::Avx512Bf16<S>>;
 
 }  // namespace
 
-bool has_avx512_bf16() { return RegisterProducts::available(); }
+bool has_avx512_bf16() { return Products::available(); }
 
 Index forward_on_avx512_bf16(const detail::Problem& problem, const detail::cpu::Task& task,
                              std::byte* scratch) {
-  return detail::cpu::launch_in_bf16<S, RegisterProducts>(problem, task, scratch);
+  return detail::cpu::launch_in_bf16<S, Products>(problem, task, scratch);
 }
 
 }  // namespace qdelta::test

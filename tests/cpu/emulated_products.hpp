@@ -35,6 +35,12 @@ struct EmulatedPairs {
     return pair_neighbours(first, second);
   }
 
+  static void split_pairs(Vec& a, Vec& b) {
+    const Vec firsts = pair_neighbours(widen(a, 0), widen(b, 0));
+    b = pair_neighbours(widen(a, 1), widen(b, 1));
+    a = firsts;
+  }
+
   static Vec add_dot(Vec a, Vec b, Vec sum) {
     for (const int half : {1, 0}) sum = S::fma(widen(a, half), widen(b, half), sum);
     return sum;
@@ -95,10 +101,18 @@ class EmulatedProducts : public EmulatedPairs<S> {
   void multiply(detail::Rows<float> left, detail::Rows<float> right, Index rows, Index depth,
                 detail::Rows<float> to) {
     if (on_tiles) return detail::multiply_on_tiles(tiles_, left, right, depth, to);
-    detail::multiply_in_registers<S, EmulatedPairs<S>>(left, right, rows, depth, to);
+    InRegisters::multiply(left, right, rows, depth, to);
+  }
+
+  void add_shallow_product(detail::Rows<float> left, detail::Rows<float> right, Index rows,
+                           detail::Rows<float> to) {
+    if (on_tiles) return detail::add_shallow_product_on_tiles(tiles_, left, right, rows, to);
+    InRegisters::add_shallow_product(left, right, rows, to);
   }
 
  private:
+  using InRegisters = detail::RegisterProducts<S, EmulatedPairs<S>>;
+
   EmulatedTiles<S> tiles_;
 };
 

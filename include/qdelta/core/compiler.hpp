@@ -19,6 +19,7 @@
 #define QDELTA_UNROLL _Pragma("GCC unroll 16")
 // For long loops with short bodies.
 #define QDELTA_UNROLL_BY_4 _Pragma("GCC unroll 4")
+#define QDELTA_PREFETCH_TO_L1(address) __builtin_prefetch(address, 0, 3)
 #define QDELTA_PREFETCH_TO_L2(address) __builtin_prefetch(address, 0, 2)
 
 #else
@@ -27,6 +28,7 @@
 #define QDELTA_NEVER_INLINE
 #define QDELTA_UNROLL
 #define QDELTA_UNROLL_BY_4
+#define QDELTA_PREFETCH_TO_L1(address) static_cast<void>(address)
 #define QDELTA_PREFETCH_TO_L2(address) static_cast<void>(address)
 
 #endif

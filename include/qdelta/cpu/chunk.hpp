@@ -52,9 +52,7 @@ class Chunk : public Packing<S> {
       decayed_pairs = arena.take_rows<Real>(2 * size, width);
       decayed_keys = arena.take_rows<Real>(round_up(size, kKeysPerTile), width);
       alpha = arena.take_rows<Real>(size + 1, width);
-      gamma_ = arena.take<Real>(width);
     } else {
-      keys_t_ = arena.take_rows<Real>(width, size);
       ratios = arena.take_rows<Real>(size, size);
       log_decay_ = arena.take<Real>(size);
     }
@@ -65,18 +63,8 @@ class Chunk : public Packing<S> {
 
   /// Sets every member for some tokens of a value head and one query head of its group.
   void prepare(const Packing<S>& packing, Tokens tokens, Index head, Index query_in_group) {
-    prepare(packing, tokens, head, query_in_group, [this] { gram_per_head(); });
-  }
-
-  /// The same, with another way to set `gram` under one decay per head.
-  template <class FormGram>
-  void prepare(const Packing<S>& packing, Tokens tokens, Index head, Index query_in_group,
-               const FormGram& form_gram) {
-    Packing<S>::operator=(packing);
-    count = tokens.count;
     const bool new_gram = packing.update(problem_, tokens, head, query_in_group);
-    Operands<S>::read_gate(problem_.beta, tokens, head, 1, beta);
-    if (lambda != nullptr) Operands<S>::read_gate(problem_.lambda, tokens, head, 0, lambda);
+    start(packing, tokens, head);
     if (per_key()) {
       decay_per_key(tokens, head);
       if (new_gram) {
@@ -86,22 +74,41 @@ class Chunk : public Packing<S> {
       }
     } else {
       decay_per_head(tokens, head);
-      if (new_gram) form_gram();
+      if (new_gram) gram_per_head();
     }
     form_scores();
   }
 
-  /// Queues what `prepare` would read.
+  /// The same under one decay per head, where the packing has its Gram matrix already.
+  void prepare_around_gram(const Packing<S>& packing, Tokens tokens, Index head) {
+    start(packing, tokens, head);
+    decay_per_head(tokens, head);
+    form_scores();
+  }
+
+  /// Queues what `prepare` would read. Gates of one number mostly share their cache lines with
+  /// those of the head before, so it leaves them out `after_neighbour`.
   void prefetch(Prefetcher& prefetcher, const Packing<S>& packing, Tokens tokens, Index head,
-                Index query_in_group) const {
+                Index query_in_group, bool after_neighbour = false) const {
     packing.prefetch(prefetcher, problem_, tokens, head, query_in_group);
     const View& g = problem_.log_decay.values;
-    prefetcher.add(per_key() ? token_block(g, tokens, head) : gate_block(g, tokens, head));
-    prefetcher.add(gate_block(problem_.beta.values, tokens, head));
-    prefetcher.add(gate_block(problem_.lambda.values, tokens, head));
+    if (per_key()) prefetcher.add(token_block(g, tokens, head));
+    const auto add_gate = [&](const View& gate) {
+      if (!after_neighbour || gate.strides[2] > 1) prefetcher.add(gate_block(gate, tokens, head));
+    };
+    if (!per_key()) add_gate(g);
+    add_gate(problem_.beta.values);
+    add_gate(problem_.lambda.values);
   }
 
  private:
+  void start(const Packing<S>& packing, Tokens tokens, Index head) {
+    Packing<S>::operator=(packing);
+    count = tokens.count;
+    Operands<S>::read_gate(problem_.beta, tokens, head, 1, beta);
+    if (lambda != nullptr) Operands<S>::read_gate(problem_.lambda, tokens, head, 0, lambda);
+  }
+
   void decay_per_head(Tokens tokens, Index head) {
     decayed_pairs = pairs;
     decayed_keys = keys;
@@ -128,36 +135,47 @@ class Chunk : public Packing<S> {
     operands_.read_key_gates(tokens, head, alpha, state_decay.whole);
     Pack<S>::fill({since_start, 0}, 1, count, 1);
     Pack<S>::fill({until_end, 0}, 1, count, 1);
-    const Index width = operands_.key_width();
-    Real* gamma = gamma_;
-    Pack<S>::fill({gamma, 0}, 1, width, 1);
-    Pack<S>::fill({state_decay.whole, 0}, 1, width, 0);
-    for (Index i = 0; i < count; ++i) {
-      S::add(state_decay.whole, 1, alpha[i], width);
-      Operands<S>::exponentiate(alpha[i], width);
-      const Real* factor = alpha[i];
-      const Rows<Real> from = pairs.from(2 * i);
-      const Rows<Real> to = decayed_pairs.from(2 * i);
-      for (Index d = 0; d < width; d += kLanes) {
-        const Vec so_far = S::load(gamma + d) * S::load(factor + d);
-        S::store(gamma + d, so_far);
-        S::store(to[0] + d, so_far * S::load(from[0] + d));
-        S::store(to[1] + d, so_far * S::load(from[1] + d));
+    const Rows<Real> from = pairs;
+    const Rows<Real> to = decayed_pairs;
+    const Rows<Real> factors = alpha;
+    for (Index d = 0, width = operands_.key_width(), end = count; d < width; d += kLanes) {
+      Vec total = S::zero();
+      Vec gamma(Real(1));
+      for (Index i = 0; i < end; ++i) {
+        const Vec g = S::load(factors[i] + d);
+        const Vec factor = S::exp(g);
+        total += g;
+        gamma *= factor;
+        S::store(factors[i] + d, factor);
+        S::store(to[2 * i] + d, gamma * S::load(from[2 * i] + d));
+        S::store(to[2 * i + 1] + d, gamma * S::load(from[2 * i + 1] + d));
       }
+      S::store(state_decay.whole + d, total);
     }
     state_decay.exponentiate();
   }
 
-  /// e_i·k_j and q_i·k_j, leaving out whole vectors above the diagonal.
+  /// e_i·k_j and q_i·k_j, leaving out whole tiles above the diagonal. As dot products they need no
+  /// transpose, and half a load for each FMA where broadcasts would need more than one.
   void gram_per_head() {
-    Pack<S>::transpose(keys, count, problem_.shape.key_dim, keys_t_);
+    constexpr int kKeys = Packing<S>::kGramKeys;
+    constexpr int kRows = 2 * kKeysPerTile / kKeys;
     const Index per_token = erases() ? 2 : 1;
+    const Index rows = per_token * count;
+    const Index width = operands_.key_width();
     const Rows<Real> left = erases() ? pairs : pairs.alternate(1);
+    const Rows<Real> right = keys;
     const Rows<Real> to = erases() ? gram : gram.alternate(1);
-    for (Index i = 0; i < count; i += kLanes) {
-      const Index rows = min_of(kLanes, count - i);
-      multiply<S>(left.from(per_token * i), keys_t_, per_token * rows, i + rows,
-                  problem_.shape.key_dim, to.from(per_token * i));
+    for (Index row = 0; row < rows; row += kRows) {
+      for (Index j = 0; j * per_token < row + kRows; j += kKeys) {
+        Tile<S, kRows * kKeys, 1> sums;
+        sums.template add_dots<kKeys>(left.from(row), right.from(j), width);
+        Real entries[kRows * kKeys];
+        sums.store_row_sums(entries);
+        QDELTA_UNROLL
+        for (int i = 0; i < kRows; ++i)
+          std::memcpy(to[row + i] + j, entries + i * kKeys, kKeys * sizeof(Real));
+      }
     }
   }
 
@@ -222,9 +240,7 @@ class Chunk : public Packing<S> {
 
   const Problem& problem_;
   Operands<S> operands_;
-  Rows<Real> keys_t_;          ///< K × C, per head only
   Real* log_decay_ = nullptr;  ///< C, per head only
-  Real* gamma_ = nullptr;      ///< K, per key only
 };
 
 }  // namespace qdelta::detail::cpu

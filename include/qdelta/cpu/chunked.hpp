@@ -1,6 +1,8 @@
 // The chunk loop.
 #pragma once
 
+#include <tuple>
+
 #include "qdelta/cpu/panel.hpp"
 #include "qdelta/cpu/shared_grams.hpp"
 
@@ -25,10 +27,11 @@ class ChunkedKernel {
         grams_(task.shared_grams, task.slices, gram_bytes(problem)),
         packing_(problem, arena),
         chunk_(problem, arena),
-        stages_(chunk_, problem, arena, prefetcher_),
+        stages_(chunk_, problem, task.heads, arena, prefetcher_),
         z_(arena.take_rows<Real>(chunk_size(problem), width_)),
         out_(arena.take_rows<Real>(chunk_size(problem), width_)),
-        states_(arena.take<Real>(task.heads * State::elements(problem.shape.key_dim, width_))) {}
+        states_(arena.take<Real>(
+            task.heads * State::elements(Stages::panel_rows(problem.shape.key_dim), width_))) {}
 
   void run(const Sequence& sequence) {
     packing_.clear();
@@ -61,7 +64,8 @@ class ChunkedKernel {
 
   [[nodiscard]] State state(Index member) const {
     const Index keys = problem_.shape.key_dim;
-    return {states_ + member * State::elements(keys, width_), keys, width_};
+    const Index rows = Stages::panel_rows(keys);
+    return {states_ + member * State::elements(rows, width_), keys, width_, rows};
   }
 
   /// A chunk ends with its sequence, with the committed tokens, and where a snapshot is due.
@@ -76,9 +80,14 @@ class ChunkedKernel {
   }
 
   /// Writes the state after `done` tokens wherever the caller wants it.
-  void save(Index done, Index member) const {
-    if (done > 0) state(member).write(callers_.snapshot(done, head(member)));
-    if (done == committed_) state(member).write(callers_.final(head(member)));
+  void save(Index done, Index member) {
+    const auto write = [&](const MutableBlock& to) {
+      if (!to) return;
+      stages_.complete(state(member), width_, member);
+      state(member).write(to);
+    };
+    if (done > 0) write(callers_.snapshot(done, head(member)));
+    if (done == committed_) write(callers_.final(head(member)));
   }
 
   /// Forms up to two of this task's share of the Gram matrices, and so gets ahead of their use.
@@ -91,7 +100,7 @@ class ChunkedKernel {
     if (chunks_done_ == 0) skip(task_.slice);
     const Index end = min_of(grams_.reach(task_.slice, chunks_done_), to_share_ + 2 * task_.slices);
     for (; to_share_ < end && tokens_to_share_.count > 0; skip(task_.slices)) {
-      stages_.prepare(packing_, tokens_to_share_, head(0), 0);
+      chunk_.prepare(packing_, tokens_to_share_, head(0), 0);
       std::memcpy(grams_.gram(to_share_), chunk_.gram.data, std::size_t(gram_bytes(problem_)));
       grams_.publish(to_share_);
       packing_.clear();
@@ -100,10 +109,12 @@ class ChunkedKernel {
 
   void prepare(Tokens tokens, Index member, Index query_in_group) {
     if (task_.shared_grams == nullptr || !grams_.has(chunks_done_)) {
-      return stages_.prepare(packing_, tokens, head(member), query_in_group);
+      return stages_.prepare(packing_, tokens, head(member), query_in_group, member);
     }
-    chunk_.prepare(packing_, tokens, head(member), query_in_group,
-                   [this] { chunk_.gram.data = static_cast<Real*>(grams_.gram(chunks_done_)); });
+    Packing<S> with_gram = packing_;
+    with_gram.gram.data = static_cast<Real*>(grams_.gram(chunks_done_));
+    std::ignore = with_gram.update(problem_, tokens, head(member), query_in_group);
+    chunk_.prepare_around_gram(with_gram, tokens, head(member));
   }
 
   void queue_prefetch(Tokens tokens, Index member) {
@@ -116,10 +127,9 @@ class ChunkedKernel {
         packing_.prefetch(prefetcher_, problem_, tokens_to_share_, h, 0);
       }
     }
-    chunk_.prefetch(prefetcher_, packing_, tokens, h, 0);
+    chunk_.prefetch(prefetcher_, packing_, tokens, h, 0, member > 0);
     prefetcher_.add(task_.own_columns(token_block(problem_.v, tokens, h)));
     prefetcher_.add(task_.own_columns(token_block(problem_.out, tokens, problem_.output_head(h))));
-    if (member == 0) prefetcher_.touch_pages();
     prefetcher_.spread_over(width_ / kPanel * stages_.prefetch_steps(2 * tokens.count));
   }
 

@@ -12,15 +12,19 @@ class FmaStages : public PanelStages<S, kVectors> {
  public:
   static constexpr int kPanelVectors = kVectors;
 
-  FmaStages(Chunk<S>& chunk, const Problem& problem, Arena& arena, Prefetcher& prefetcher)
+  FmaStages(Chunk<S>& chunk, const Problem& problem, Index /*heads*/, Arena& arena,
+            Prefetcher& prefetcher)
       : PanelStages<S, kVectors>(chunk, problem, prefetcher),
         chunk_(chunk),
         spare_{arena.take<Real>(chunk_size(problem) * kTileWidth<S, kVectors>)} {}
 
+  static Index panel_rows(Index keys) { return keys; }
+
   /// The types of v and of the output that the stages work on in the caller's memory.
   static bool takes(DType dtype) { return dtype == dtype_of<Real>; }
 
-  void prepare(const Packing<S>& packing, Tokens tokens, Index head, Index query_in_group) {
+  void prepare(const Packing<S>& packing, Tokens tokens, Index head, Index query_in_group,
+               Index /*member*/) {
     chunk_.prepare(packing, tokens, head, query_in_group);
   }
 
@@ -36,6 +40,9 @@ class FmaStages : public PanelStages<S, kVectors> {
   void update_state(Panel<S, kVectors> state, Rows<Real> z) const {
     PanelStages<S, kVectors>::update_state(state, z, state, spare_);
   }
+
+  /// Nothing is ever pending.
+  void complete(const PanelState<S, kVectors>&, Index, Index) const {}
 
  private:
   Chunk<S>& chunk_;

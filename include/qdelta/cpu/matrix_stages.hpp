@@ -1,13 +1,18 @@
 // A chunk's stages for the chunk loop, with the long products in bf16 on a matrix unit.
 #pragma once
 
+#include <utility>
+
 #include "qdelta/cpu/panel.hpp"
-#include "qdelta/simd/pair_products.hpp"
+#include "qdelta/cpu/rounded_chunk.hpp"
 
 namespace qdelta::detail::cpu {
 
 /// The products with the state and the Gram matrix take operands rounded to bf16, and sum in f32.
 /// The state, the solve and the sums over a chunk's own tokens stay in f32, as in `PanelStages`.
+///
+/// Moving a state through L1 takes longer than its products. So a chunk leaves its K̂ᵀ Z pending,
+/// and the next adds that just before it reads the panel, which then makes one trip and not two.
 ///
 /// `Products` has the members of `X86PairProducts`.
 template <class S, class Products>
@@ -25,79 +30,106 @@ class MatrixStages {
 
  public:
   /// The problem's chunk size has to be `kMatrixChunk`.
-  MatrixStages(Chunk<S>& chunk, const Problem& problem, Arena& arena, Prefetcher& prefetcher)
-      : chunk_(chunk),
+  MatrixStages(Chunk<S>& chunk, const Problem& problem, Index heads, Arena& arena,
+               Prefetcher& prefetcher)
+      : problem_(problem),
+        chunk_(chunk),
+        rounded_(problem, arena),
         within_(chunk, problem, prefetcher),
         prefetcher_(prefetcher),
         keys_(problem.shape.key_dim),
-        key_width_(round_up(keys_, kLanes)),
         padded_keys_(round_up(keys_, kBlock)),
-        pairs_(arena.take_rows<float>(2 * kBlock, padded_keys_ / 2)),
-        keys_t_{arena.take<float>(padded_keys_ * kHalf), kHalf},
-        spare_(arena.take_rows<float>(kBlock, padded_keys_)),
         right_{arena.take<float>(padded_keys_ * kHalf), kBlock},
-        sums_{arena.take<float>(2 * kBlock * kBlock), kBlock} {}
+        sums_{arena.take<float>(2 * kBlock * kBlock), kBlock},
+        kept_keys_(arena.take<float>((heads + 1) * padded_keys_ * kHalf)),
+        heads_(heads) {}
 
-  void prepare(const Packing<S>& packing, Tokens tokens, Index head, Index query_in_group) {
-    chunk_.prepare(packing, tokens, head, query_in_group, [this] {
-      round_operands();
-      form_gram();
-    });
-    if (chunk_.per_key()) round_operands();
-  }
+  /// A panel has whole blocks of keys, and then the pending Z in bf16.
+  static Index panel_rows(Index keys) { return round_up(keys, kBlock) + kHalf; }
 
   /// The types of v and of the output that the stages work on in the caller's memory.
   static bool takes(DType dtype) { return dtype == DType::f32 || dtype == DType::bf16; }
+
+  /// `member` is the head's place in the task.
+  void prepare(const Packing<S>& packing, Tokens tokens, Index head, Index query_in_group,
+               Index member) {
+    bool new_keys = query_in_group == 0;
+    if (chunk_.per_key()) {
+      chunk_.prepare(packing, tokens, head, query_in_group);
+      rounded_.round(chunk_);
+      if (new_keys) rounded_.keys_to_right(tokens.count, right_);
+    } else {
+      const Unpacked missing = packing.claim(problem_, tokens, head, query_in_group);
+      new_keys = missing.k >= 0;
+      if (missing.gram) {  // e_i·k_j and q_i·k_j
+        rounded_.read(tokens, missing);
+        rounded_.keys_to_right(tokens.count, right_);
+        multiply_with_pairs(tokens.count, packing.gram);
+      }
+      chunk_.prepare_around_gram(packing, tokens, head);
+    }
+    if (new_keys) {
+      newest_keys_ = newest_keys_ == heads_ ? 0 : newest_keys_ + 1;
+      rounded_.right_to_left(right_, transposed_keys(newest_keys_));
+    }
+    earlier_keys_ = std::exchange(pending_keys_[member], nullptr);
+    decays_state_ = query_in_group + 1 == problem_.query_group_size();
+    if (decays_state_) pending_keys_[member] = transposed_keys(newest_keys_).data;
+  }
 
   void solve_and_read(Panel state, const Block& v, Rows<float> z, const MutableBlock& out) {
     multiply_with_state(state);
     for (Index at = 0; at < kBlock; at += kTileWidth<S>) {
       within_.solve_and_read(StateReads<float>{sums_.from(0, at)}, Values(v, at), z.from(0, at),
-                             Output(out, at));
+                             Output(out, at, next_panel(state)));
     }
   }
 
   void read(Panel state, Rows<float> z, const MutableBlock& out) {
     multiply_with_state(state);
     for (Index at = 0; at < kBlock; at += kTileWidth<S>) {
-      within_.read(StateReads<float>{sums_.from(0, at)}, z.from(0, at), Output(out, at));
+      within_.read(StateReads<float>{sums_.from(0, at)}, z.from(0, at),
+                   Output(out, at, next_panel(state)));
     }
   }
 
-  /// S = Γ_C S + K̂ᵀ Z. The unit works on one block of keys while the vectors add the one before.
-  void update_state(Panel state, Rows<float> z) {
+  /// Keeps the rows D_Cj z_j of the pending product.
+  void update_state(Panel state, Rows<float> z) const {
     const float* until_end = chunk_.until_end;
-    pair_rows(0, chunk_.count, kBlock, right_, [&](Index j, Index at) QDELTA_INLINE_LAMBDA {
-      return Vec(until_end[j]) * S::load(z[j] + at);
-    });
-    const auto sums_of = [&](Index d) { return sums_.from(d % (2 * kBlock)); };
-    for (Index d = 0; d <= padded_keys_; d += kBlock) {
-      if (d < padded_keys_)
-        products_.multiply(keys_t_.from(d), right_, min_of(keys_ - d, kBlock),
-                           ceil_div(chunk_.count, 2), sums_of(d));
-      if (d > 0) decay_and_add(state, d - kBlock, sums_of(d - kBlock));
-    }
+    pair_rows(
+        chunk_.count, kHalf, state.rows(padded_keys_), [](Index) {},
+        [&](Index j, Index at)
+            QDELTA_INLINE_LAMBDA { return Vec(until_end[j]) * S::load(z[j] + at); });
+  }
+
+  /// Adds what is pending, so that the state can be read from outside.
+  void complete(const PanelState<S, kPanelVectors>& state, Index width, Index member) {
+    float* keys = std::exchange(pending_keys_[member], nullptr);
+    for (Index column = 0; column < width; column += kBlock) add_pending(keys, state.panel(column));
   }
 
   /// How often the stages run the prefetcher on one panel.
   [[nodiscard]] Index prefetch_steps(Index rows) const {
-    return ceil_div(keys_, kRowsPerPrefetch) + rows / kTileRows<S>;
+    return keys_ / kKeysPerStep + rows / kTileRows<S>;
   }
 
  private:
-  static constexpr Index kRowsPerPrefetch = 4;
+  static constexpr Index kKeysPerStep = 8;
 
-  /// A strip of two vectors of a block in f32 or bf16, which is converted in registers.
+  /// A strip of two vectors of a block in f32 or bf16, which is converted in registers. The solve
+  /// leaves the cache idle, so each row also brings a later one, and some of `ahead`, into L1.
   template <class Void>
   class Strip {
    public:
-    QDELTA_CPU_INLINE Strip(const BasicBlock<Void>& block, Index column)
+    QDELTA_CPU_INLINE Strip(const BasicBlock<Void>& block, Index column, Address ahead = 0)
         : data_(static_cast<Byte*>(block.some_columns(column, kTileWidth<S>).data)),
           row_bytes_(block.row_stride * size_of(block.dtype)),
-          is_bf16_(block.dtype == DType::bf16) {}
+          is_bf16_(block.dtype == DType::bf16),
+          ahead_(ahead) {}
 
     QDELTA_CPU_INLINE void load(Index row, Vec (&to)[2]) const {
       const void* from = data_ + row * row_bytes_;
+      fetch_to_l1(address_of(from) + kRowsAhead * row_bytes_);
       if (is_bf16_) {
         to[0] = Convert<S>::load(static_cast<const bf16*>(from));
         to[1] = Convert<S>::load(static_cast<const bf16*>(from) + kLanes);
@@ -109,6 +141,8 @@ class MatrixStages {
 
     QDELTA_CPU_INLINE void store(Index row, const Vec (&from)[2]) const {
       void* to = data_ + row * row_bytes_;
+      fetch_to_l1(address_of(to) + kRowsAhead * row_bytes_);
+      fetch_to_l1<kBytesAhead>(ahead_ + row * kBytesAhead);
       if (is_bf16_) {
         const typename S::Register pairs = Products::pair_neighbours(from[0], from[1]);
         std::memcpy(to, &pairs, sizeof pairs);
@@ -120,114 +154,111 @@ class MatrixStages {
 
    private:
     using Byte = typename BasicBlock<Void>::Byte;
+    static constexpr Index kRowsAhead = 4;
+    static constexpr Index kBytesAhead = 512;
 
     Byte* data_;
     Index row_bytes_;
     bool is_bf16_;
+    Address ahead_;
   };
   using Values = Strip<const void>;
   using Output = Strip<void>;
 
-  /// Makes 16 rows of pairs from the 32 rows after `first`, which `get(row, column)` gives. Rows
-  /// from `end` on are zero.
-  template <class Get>
-  static QDELTA_CPU_INLINE void pair_rows(Index first, Index end, Index width, Rows<float> to,
-                                          const Get& get) {
-    const Index whole = min_of((end - first) / 2, kHalf);
-    for (Index j = 0; j < whole; ++j) {
-      const Index row = first + 2 * j;
-      QDELTA_UNROLL_BY_4
-      for (Index at = 0; at < width; at += kLanes) {
-        S::store(to[j] + at, Products::pair_lanes(get(row, at), get(row + 1, at)));
-      }
-    }
-    for (Index j = whole; j < kHalf; ++j) {
-      const Index row = first + 2 * j;
-      for (Index at = 0; at < width; at += kLanes) {
-        S::store(to[j] + at, Products::pair_lanes(row < end ? get(row, at) : S::zero(), S::zero()));
-      }
-    }
+  [[nodiscard]] Address next_panel(Panel state) const {
+    return address_of(state.data) + (panel_rows(keys_) | 1) * Panel::kRowBytes;
   }
 
-  /// Makes pairs along each of some rows over the keys.
-  void pair_columns(Rows<float> from, Index rows, Rows<float> to) const {
-    const Index width = key_width_;
-    const Index padded = padded_keys_;
-    for (Index row = 0; row < rows; ++row) {
-      const auto get = [&](Index d) QDELTA_INLINE_LAMBDA {
-        return d < width ? S::load(from[row] + d) : S::zero();
-      };
-      for (Index d = 0; d < padded; d += 2 * kLanes) {
-        S::store(to[row] + d / 2, Products::pair_neighbours(get(d), get(d + kLanes)));
+  [[nodiscard]] Rows<float> transposed_keys(Index entry) const {
+    return {kept_keys_ + entry * padded_keys_ * kHalf, kHalf};
+  }
+
+  /// Makes a right operand, `depth` rows of pairs, from the `count` rows that `get(row, column)`
+  /// gives and zeros after them. `meanwhile(j)` comes before row j of the result.
+  template <class Meanwhile, class Get>
+  static QDELTA_CPU_INLINE void pair_rows(Index count, Index depth, Rows<float> to,
+                                          const Meanwhile& meanwhile, const Get& get) {
+    for (Index j = 0; j < count / 2; ++j) {
+      meanwhile(j);
+      QDELTA_UNROLL
+      for (Index at = 0; at < kBlock; at += kLanes) {
+        S::store(to[j] + at, Products::pair_lanes(get(2 * j, at), get(2 * j + 1, at)));
+      }
+    }
+    for (Index j = count / 2; j < depth; ++j) {
+      for (Index at = 0; at < kBlock; at += kLanes) {
+        S::store(to[j] + at,
+                 Products::pair_lanes(2 * j < count ? get(2 * j, at) : S::zero(), S::zero()));
       }
     }
   }
 
-  /// The left operands of the products with S and with Z.
-  void round_operands() {
-    pair_columns(chunk_.decayed_pairs, 2 * chunk_.count, pairs_);
-    const Rows<float> keys = chunk_.decayed_keys;
-    pair_rows(0, chunk_.count, key_width_, spare_,
-              [&](Index j, Index at) QDELTA_INLINE_LAMBDA { return S::load(keys[j] + at); });
-    Pack<S>::transpose(spare_, kHalf, key_width_, keys_t_);
+  /// S += K̂ᵀ Z, unless `keys` is null.
+  QDELTA_CPU_INLINE void add_pending(float* keys, Panel state) {
+    if (keys == nullptr) return;
+    products_.add_shallow_product({keys, kHalf}, state.rows(padded_keys_), keys_, state.rows());
   }
 
-  /// e_i·k_j and q_i·k_j
-  void form_gram() {
-    const bool among_pairs = chunk_.keys.data == chunk_.pairs.data;
-    if (!among_pairs) pair_columns(chunk_.keys, chunk_.count, spare_);
-    Pack<S>::transpose(among_pairs ? pairs_.alternate(0) : spare_, chunk_.count, padded_keys_ / 2,
-                       right_);
-    multiply_with_pairs(chunk_.gram);
-  }
-
-  /// E S and Q S
+  /// Forms E S and Q S. For the last query head of a group, it leaves Γ_C S in the state's place.
   void multiply_with_state(Panel state) {
-    for (Index d = 0; d < padded_keys_; d += kBlock) {
-      pair_rows(d, keys_, kBlock, right_.from(d / 2),
-                [&](Index key, Index at) QDELTA_INLINE_LAMBDA { return S::load(state[key] + at); });
-    }
-    multiply_with_pairs(sums_);
-  }
-
-  void multiply_with_pairs(Rows<float> to) {
-    for (Index row = 0, rows = 2 * chunk_.count; row < rows; row += kBlock) {
-      products_.multiply(pairs_.from(row), right_, min_of(rows - row, kBlock), ceil_div(keys_, 2),
-                         to.from(row));
-    }
-  }
-
-  /// For a block of keys from `first`.
-  QDELTA_CPU_INLINE void decay_and_add(Panel state, Index first, Rows<float> update) const {
+    add_pending(earlier_keys_, state);
     const StateDecay<S>& decay = chunk_.state_decay;
     const float* factor = decay.is_split ? decay.factor : decay.whole;
-    const float* excess = decay.is_split ? decay.excess : nullptr;
-    for (Index d = first, end = min_of(first + kBlock, keys_); d < end; ++d) {
-      if (d % kRowsPerPrefetch == 0) prefetcher_.step();
-      QDELTA_UNROLL
-      for (int at = 0; at < kBlock; at += kLanes) {
-        const Vec old = S::load(state[d] + at);
-        Vec sum = S::load(update[d - first] + at);
-        if (excess != nullptr) sum = S::fma(Vec(excess[d]), old, sum);
-        S::store(state[d] + at, S::fma(Vec(factor[d]), old, sum));
-      }
+    if (decays_state_ && !decay.is_split) {
+      round_state(state,
+                  [factor](Index d, Vec s) QDELTA_INLINE_LAMBDA { return Vec(factor[d]) * s; });
+    } else if (decays_state_) {
+      round_state(state, [factor, excess = decay.excess](Index d, Vec s) QDELTA_INLINE_LAMBDA {
+        return S::fma(Vec(factor[d]), s, Vec(excess[d]) * s);
+      });
+    } else {
+      round_state(state, [](Index, Vec s) QDELTA_INLINE_LAMBDA { return s; });
+    }
+    multiply_with_pairs(chunk_.count, sums_);
+  }
+
+  /// Makes the state the right operand, and replaces each s of row d by `replace(d, s)`.
+  template <class Replace>
+  QDELTA_CPU_INLINE void round_state(Panel state, const Replace& replace) {
+    const auto meanwhile = [&](Index j) QDELTA_INLINE_LAMBDA {
+      if (j % (kKeysPerStep / 2) == 0) prefetcher_.step();
+    };
+    pair_rows(keys_, padded_keys_ / 2, {right_.data, kBlock}, meanwhile,
+              [&](Index d, Index at) QDELTA_INLINE_LAMBDA {
+                const Vec s = S::load(state[d] + at);
+                S::store(state[d] + at, replace(d, s));
+                return s;
+              });
+  }
+
+  void multiply_with_pairs(Index tokens, Rows<float> to) {
+    for (Index row = 0; row < 2 * tokens; row += kBlock) {
+      products_.multiply(rounded_.pairs.from(row), right_, min_of(2 * tokens - row, kBlock),
+                         ceil_div(keys_, 2), to.from(row));
     }
   }
 
   Products products_;
+  const Problem& problem_;
   Chunk<S>& chunk_;
+  RoundedChunk<S, Products> rounded_;
   PanelStages<S> within_;
   Prefetcher& prefetcher_;
   Index keys_;
-  Index key_width_;
   Index padded_keys_;  ///< to whole blocks
-
-  // These four hold a pair of bf16 in the place of each float.
-  Rows<float> pairs_;   ///< 2C × K/2: `Chunk::decayed_pairs`
-  Rows<float> keys_t_;  ///< K × C/2: `Chunk::decayed_keys`, transposed
-  Rows<float> spare_;
-  Rows<float> right_;  ///< K/2 × 32: a panel of the state, the keys transposed, or a panel of Z
+  Rows<float> right_;  ///< K/2 × 32 pairs: a panel of the state, or the keys
   Rows<float> sums_;   ///< 2C × 32
+
+  // A circular buffer of K̂ᵀ in bf16. Heads may share an entry, and each needs its own for as long
+  // as the others take to start a chunk.
+  float* kept_keys_;
+  Index heads_;
+  Index newest_keys_ = 0;
+  float* pending_keys_[kMostHeadsTogether] = {};  ///< for each head, or null if nothing is pending
+
+  // For the head and the query head that have been prepared:
+  float* earlier_keys_ = nullptr;  ///< of the product that is still to be added, or null
+  bool decays_state_ = false;
 };
 
 }  // namespace qdelta::detail::cpu

@@ -24,14 +24,20 @@ QDELTA_CPU_INLINE void fetch(Address first) {
   }
 }
 
-/// A queue of blocks, fetched a few cache lines at a time. A token's row of one head is too short,
-/// and the next too far away, for the hardware to guess; and a burst would stall the core.
+/// The same into L1, for what is in L2 and will soon be used.
+template <Index kBytes = 1>
+QDELTA_CPU_INLINE void fetch_to_l1(Address first) {
+  QDELTA_UNROLL
+  for (Index at = 0; at < kBytes; at += Arena::kLine) {
+    QDELTA_PREFETCH_TO_L1(reinterpret_cast<const void*>(first + at));  // NOLINT(*-int-to-ptr)
+  }
+}
+
+/// A queue of cache lines, fetched a few at a time. A token's row of one head is too short, and the
+/// next too far away, for the hardware to guess; and a burst would stall the core.
 class Prefetcher {
  public:
-  QDELTA_CPU_INLINE void clear() {
-    count_ = current_ = 0;
-    lines_ = at_ = end_ = 0;
-  }
+  QDELTA_CPU_INLINE void clear() { count_ = next_ = 0; }
 
   /// Ignores a block that is absent, or has no contiguous side.
   template <class Void>
@@ -43,64 +49,47 @@ class Prefetcher {
     add(block.data, block.columns * element, block.rows, block.row_stride * element);
   }
 
-  /// `rows` runs of `bytes`, `stride` bytes apart.
+  /// `rows` runs of `bytes`, `stride` bytes apart. Each may lie in a page of its own, so a group
+  /// takes a line of several rows, whose page walks then overlap.
   QDELTA_CPU_INLINE void add(const void* memory, Index bytes, Index rows = 1, Index stride = 0) {
-    if (rows == 0 || bytes == 0 || count_ == kCapacity) return;
     const Address first = address_of(memory);
-    const Index length = ceil_div((first & (Arena::kLine - 1)) + bytes, Arena::kLine);
-    queue_[count_++] = {first, stride, rows, length};
-    lines_ += rows * length;
-  }
-
-  /// Each row may lie in a page of its own. Asked for together, their page walks overlap.
-  QDELTA_CPU_INLINE void touch_pages() const {
-    for (int i = 0; i < count_; ++i) {
-      const Region& region = queue_[i];
-      if (region.length <= kMostLinesOfShortRow) continue;
-      for (Index row = 0; row < region.rows; ++row) fetch(region.row + row * region.stride);
+    const Index length = (first & (Arena::kLine - 1)) + bytes;
+    const Index across = rows == 1 ? kGroupLines * Arena::kLine : Arena::kLine;
+    const Index within = rows == 1 ? Arena::kLine : stride;
+    Index count = count_;
+    for (Index row = 0; row < rows; row += kGroupLines) {
+      for (Index at = 0; at < length && count < kCapacity; at += across) {
+        queue_[count++] = {first + row * stride + at, within};
+      }
     }
+    count_ = count;
   }
 
-  /// Sets the pace so that the queue empties over this many calls of `step`.
-  QDELTA_CPU_INLINE void spread_over(Index steps) { pace_ = ceil_div(lines_, max_of(steps, 1)); }
+  /// Sets the pace so that the queue empties within this many calls of `step`.
+  QDELTA_CPU_INLINE void spread_over(Index steps) { pace_ = ceil_div(count_, max_of(steps, 1)); }
 
   QDELTA_CPU_INLINE void step() {
-    for (Index budget = pace_; budget > 0; --budget) {
-      if (at_ == end_ && !start_row()) return;
-      fetch(at_);
-      at_ += Arena::kLine;
+    for (const Index end = min_of(next_ + pace_, count_); next_ < end; ++next_) {
+      const Group group = queue_[next_];
+      QDELTA_UNROLL
+      for (int line = 0; line < kGroupLines; ++line) fetch(group.first + line * group.stride);
     }
   }
 
  private:
-  struct Region {
-    Address row;
+  struct Group {
+    Address first;
     Index stride;
-    Index rows;
-    Index length;  ///< of a row, in lines
   };
 
-  QDELTA_CPU_INLINE bool start_row() {
-    if (current_ == count_) return false;
-    Region& region = queue_[current_];
-    at_ = region.row;
-    end_ = at_ + region.length * Arena::kLine;
-    region.row += region.stride;
-    if (--region.rows == 0) ++current_;
-    return true;
-  }
+  static constexpr int kGroupLines = 4;
+  /// 128 KiB. Blocks beyond that have rows long enough for the hardware to follow.
+  static constexpr Index kCapacity = 512;
 
-  static constexpr int kCapacity = 20;
-  /// The steps themselves ask for rows this short close together.
-  static constexpr Index kMostLinesOfShortRow = 2;
-
-  Region queue_[kCapacity];
-  int count_ = 0;
-  int current_ = 0;
-  Index lines_ = 0;
+  Index count_ = 0;
+  Index next_ = 0;
   Index pace_ = 0;
-  Address at_ = 0;  ///< what is left of the current row
-  Address end_ = 0;
+  Group queue_[kCapacity];
 };
 
 /// Fetches a contiguous state as four streams, which memory serves faster than one.

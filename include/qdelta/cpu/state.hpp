@@ -38,20 +38,22 @@ class PanelState {
   static constexpr Index kWidth = kTileWidth<S, kVectors>;
 
  public:
-  /// `width` is a whole number of panels.
-  PanelState(Real* data, Index keys, Index width) : data_(data), keys_(keys), width_(width) {}
+  /// `width` is a whole number of panels. Each has `rows`, of which the first `keys` are the state.
+  PanelState(Real* data, Index keys, Index width, Index rows)
+      : data_(data), keys_(keys), width_(width), rows_(rows) {}
+  PanelState(Real* data, Index keys, Index width) : PanelState(data, keys, width, keys) {}
 
   /// Panels are an odd number of rows apart, so that a row of the state spreads over cache sets.
-  static Index elements(Index keys, Index width) { return (keys | 1) * width; }
+  static Index elements(Index rows, Index width) { return (rows | 1) * width; }
 
   /// The panel that starts at a column.
   [[nodiscard]] Panel<S, kVectors> panel(Index column) const {
-    return {data_ + elements(keys_, column)};
+    return {data_ + elements(rows_, column)};
   }
 
   /// Zeros, if the block is absent.
   void read(const Block& from) const {
-    if (!from) return Pack<S>::fill({data_, 0}, 1, elements(keys_, width_), 0);
+    if (!from) return Pack<S>::fill({data_, 0}, 1, elements(rows_, width_), 0);
     cover(from, [](const Block& part, Rows<Real> own) { Pack<S>::read(part, own, kWidth); });
   }
 
@@ -75,6 +77,7 @@ class PanelState {
   Real* data_;
   Index keys_;
   Index width_;
+  Index rows_;
 };
 
 }  // namespace qdelta::detail::cpu

@@ -48,6 +48,18 @@ struct Avx512Bf16 {
     return _mm512_castsi512_ps(_mm512_permutexvar_epi16(order, halves));
   }
 
+  /// Takes two vectors of pairs, and leaves their first numbers in `a` and their second in `b`.
+  static QDELTA_CPU_INLINE void split_pairs(Vec& a, Vec& b) {
+    const __m512i firsts =
+        _mm512_set_epi16(62, 60, 58, 56, 54, 52, 50, 48, 46, 44, 42, 40, 38, 36, 34, 32, 30, 28, 26,
+                         24, 22, 20, 18, 16, 14, 12, 10, 8, 6, 4, 2, 0);
+    const __m512i seconds = _mm512_or_si512(firsts, _mm512_set1_epi16(1));
+    const __m512i low = _mm512_castps_si512(a);
+    const __m512i high = _mm512_castps_si512(b);
+    a = _mm512_castsi512_ps(_mm512_permutex2var_epi16(low, firsts, high));
+    b = _mm512_castsi512_ps(_mm512_permutex2var_epi16(low, seconds, high));
+  }
+
   /// sum + a · b in each lane, where · is the dot product of two pairs.
   static QDELTA_CPU_INLINE Vec add_dot(Vec a, Vec b, Vec sum) {
     __m512 total = sum;

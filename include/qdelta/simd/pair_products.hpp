@@ -1,7 +1,9 @@
 // Matrix products of pairs of bf16, with sums in f32: on a matrix unit, or in vector registers.
 //
-// Each sets a block of sums to left · right. A row of `left` has `depth` pairs of neighbouring
-// terms, and row d of `right` has terms 2d and 2d + 1 of each column.
+// A row of `left` has `depth` pairs of neighbouring terms, and row d of `right` has terms 2d and
+// 2d + 1 of each of 32 columns. `multiply` sets up to 32 rows of sums to left · right.
+// `add_shallow_product` adds that to any number of rows, for a depth of 16. Both may write as far
+// as the next multiple of 32 rows.
 #pragma once
 
 #include <optional>
@@ -14,49 +16,81 @@ namespace qdelta::detail {
 
 /// The rows and the columns of a block, which is two tiles each way.
 inline constexpr Index kPairBlock = 32;
+inline constexpr Index kPairTile = kPairBlock / 2;
+
+template <class Tiles>
+QDELTA_CPU_INLINE void store_block(Tiles& tiles, Rows<float> to) {
+  tiles.template store<0>(to);
+  tiles.template store<1>(to.from(0, kPairTile));
+  tiles.template store<2>(to.from(kPairTile, 0));
+  tiles.template store<3>(to.from(kPairTile, kPairTile));
+}
 
 /// `Tiles` has the members of `AmxTiles`. The operands are padded with zeros to a depth of whole
 /// tiles.
 template <class Tiles>
 QDELTA_CPU_INLINE void multiply_on_tiles(Tiles& tiles, Rows<float> left, Rows<float> right,
                                          Index depth, Rows<float> to) {
-  constexpr Index kTile = kPairBlock / 2;
   tiles.template zero<0>();
   tiles.template zero<1>();
   tiles.template zero<2>();
   tiles.template zero<3>();
-  for (Index d = 0; d < depth; d += kTile) {
+  for (Index d = 0; d < depth; d += kPairTile) {
     tiles.template load<4>(left.from(0, d));
     tiles.template load<6>(right.from(d, 0));
     tiles.template add_product<0, 4, 6>();
-    tiles.template load<7>(right.from(d, kTile));
+    tiles.template load<7>(right.from(d, kPairTile));
     tiles.template add_product<1, 4, 7>();
-    tiles.template load<5>(left.from(kTile, d));
+    tiles.template load<5>(left.from(kPairTile, d));
     tiles.template add_product<2, 5, 6>();
     tiles.template add_product<3, 5, 7>();
   }
-  tiles.template store<0>(to);
-  tiles.template store<1>(to.from(0, kTile));
-  tiles.template store<2>(to.from(kTile, 0));
-  tiles.template store<3>(to.from(kTile, kTile));
+  store_block(tiles, to);
 }
 
-/// `Pairs` has the members of `Avx512Bf16`. It may leave out the rows from `rows` on.
-template <class S, class Pairs>
-void multiply_in_registers(Rows<float> left, Rows<float> right, Index rows, Index depth,
-                           Rows<float> to) {
-  using Vec = typename S::Vec;
-  constexpr int kRows = 8;
-  for (Index column = 0; column < kPairBlock; column += kTileWidth<S>) {
-    for (Index row = 0; row < rows; row += kRows) {
-      Tile<S, kRows> tile;
-      tile.add_product(as_left(left.from(row)), right.from(0, column), depth,
-                       [](Vec a, Vec b, Vec sum)
-                           QDELTA_INLINE_LAMBDA { return Pairs::add_dot(a, b, sum); });
-      tile.store(to.from(row, column));
-    }
+template <class Tiles>
+QDELTA_CPU_INLINE void add_shallow_product_on_tiles(Tiles& tiles, Rows<float> left,
+                                                    Rows<float> right, Index rows, Rows<float> to) {
+  tiles.template load<6>(right);
+  tiles.template load<7>(right.from(0, kPairTile));
+  for (Index row = 0; row < rows; row += kPairBlock) {
+    tiles.template load<4>(left.from(row));
+    tiles.template load<0>(to.from(row));
+    tiles.template add_product<0, 4, 6>();
+    tiles.template load<1>(to.from(row, kPairTile));
+    tiles.template add_product<1, 4, 7>();
+    tiles.template load<5>(left.from(row + kPairTile));
+    tiles.template load<2>(to.from(row + kPairTile));
+    tiles.template add_product<2, 5, 6>();
+    tiles.template load<3>(to.from(row + kPairTile, kPairTile));
+    tiles.template add_product<3, 5, 7>();
+    store_block(tiles, to.from(row));
   }
 }
+
+/// `Pairs` has the members of `Avx512Bf16`.
+template <class S, class Pairs>
+struct RegisterProducts : Pairs {
+  static void multiply(Rows<float> left, Rows<float> right, Index rows, Index depth, Rows<float> to,
+                       bool adds = false) {
+    using Vec = typename S::Vec;
+    constexpr int kRows = 8;
+    for (Index column = 0; column < kPairBlock; column += kTileWidth<S>) {
+      for (Index row = 0; row < rows; row += kRows) {
+        Tile<S, kRows> tile;
+        if (adds) tile.load(to.from(row, column));
+        tile.add_product(as_left(left.from(row)), right.from(0, column), depth,
+                         [](Vec a, Vec b, Vec sum)
+                             QDELTA_INLINE_LAMBDA { return Pairs::add_dot(a, b, sum); });
+        tile.store(to.from(row, column));
+      }
+    }
+  }
+
+  static void add_shallow_product(Rows<float> left, Rows<float> right, Index rows, Rows<float> to) {
+    multiply(left, right, rows, kPairTile, to, true);
+  }
+};
 
 #ifdef QDELTA_HAS_AVX512_BF16
 /// The fastest products that an x86 processor has. One class serves both kinds, so that the kernel
@@ -73,10 +107,18 @@ class X86PairProducts : public Avx512Bf16<S> {
   QDELTA_CPU_INLINE void multiply(Rows<float> left, Rows<float> right, Index rows, Index depth,
                                   Rows<float> to) {
     if (tiles_) return multiply_on_tiles(*tiles_, left, right, depth, to);
-    multiply_in_registers<S, Avx512Bf16<S>>(left, right, rows, depth, to);
+    InRegisters::multiply(left, right, rows, depth, to);
+  }
+
+  QDELTA_CPU_INLINE void add_shallow_product(Rows<float> left, Rows<float> right, Index rows,
+                                             Rows<float> to) {
+    if (tiles_) return add_shallow_product_on_tiles(*tiles_, left, right, rows, to);
+    InRegisters::add_shallow_product(left, right, rows, to);
   }
 
  private:
+  using InRegisters = RegisterProducts<S, Avx512Bf16<S>>;
+
   std::optional<AmxTiles<S>> tiles_;
 };
 #endif

@@ -80,6 +80,23 @@ struct Tile {
     }
   }
 
+  /// For a tile of one vector: row i·kRight + j gets the products of row i of `left` and row j of
+  /// `right`, lane by lane. `store_row_sums` then gives their dot products.
+  template <int kRight>
+  QDELTA_CPU_INLINE void add_dots(Rows<Real> left, Rows<Real> right, Index width) {
+    for (Index d = 0; d < width; d += S::kLanes) {
+      Vec others[kRight];
+      QDELTA_UNROLL
+      for (int j = 0; j < kRight; ++j) others[j] = S::load(right[j] + d);
+      QDELTA_UNROLL
+      for (int i = 0; i < kRows; i += kRight) {
+        const Vec one = S::load(left[i / kRight] + d);
+        QDELTA_UNROLL
+        for (int j = 0; j < kRight; ++j) at[i + j][0] = S::fma(one, others[j], at[i + j][0]);
+      }
+    }
+  }
+
   /// Row `to` += factor · row `from`.
   QDELTA_CPU_INLINE void add_row(int to, Real factor, const Vec (&from)[kVectors]) {
     QDELTA_UNROLL

@@ -100,7 +100,26 @@ struct Simd {
   }
 
   /// eˣ, with 0 for −∞ and NaN for NaN.
-  static QDELTA_CPU_INLINE Vec exp(Vec x) { return lanewise::exp(x); }
+  static QDELTA_CPU_INLINE Vec exp(Vec x) {
+#if defined(QDELTA_VECTOR_INSTRUCTIONS) && defined(__AVX512F__)
+    // With an instruction for 2ⁿ that handles overflow, this takes half as long as xsimd's.
+    if constexpr (sizeof(Vec) == 64 && sizeof(Real) == 4) {
+      x = _mm512_min_ps(Vec(128.0F), _mm512_max_ps(Vec(-128.0F), x));  // a NaN passes both
+      const Vec to_integer(0x1.8p23F);
+      const Vec shifted = fma(x, Vec(1.44269504F), to_integer);
+      const Vec n = shifted - to_integer;
+      // r = x − n log 2, with log 2 in two parts. Then eʳ by its series, for |r| < 0.35.
+      const Vec r = fma(n, Vec(-1.42860677e-6F), fma(n, Vec(-0.693145752F), x));
+      Vec sum(1.0F / 5040);
+      QDELTA_UNROLL
+      for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+        sum = fma(sum, r, Vec(term));
+      }
+      return _mm512_scalef_ps(sum, n);
+    }
+#endif
+    return lanewise::exp(x);
+  }
 
   /// first, first + 1, …
   static QDELTA_CPU_INLINE Vec count_from(Index first) {

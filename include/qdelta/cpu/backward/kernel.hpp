@@ -203,10 +203,7 @@ class BackwardKernel {
     prefetcher_.add(own_block(values, tokens));
   }
 
-  void start_prefetch(Index steps) {
-    prefetcher_.touch_pages();
-    prefetcher_.spread_over(steps);
-  }
+  void start_prefetch(Index steps) { prefetcher_.spread_over(steps); }
 
   const Problem& problem_;
   const OutputGradients& given_;
