@@ -12,6 +12,7 @@ from torch.utils import _pytree
 from qdelta._call import Call, bad, tensors_of, token_range
 from qdelta._convolution import causal_convolution
 from qdelta._kernels import run
+from qdelta._tracing import is_exporting
 
 _Change = Callable[[Tensor], Tensor]
 
@@ -139,14 +140,9 @@ def store(cache: Cache, state: Tensor, history: Tensor | None, call: RecentCall 
         cache._recent = recent
 
 
-def _is_exporting() -> bool:
-    """torch 2.11 takes `torch.compiler.is_exporting()` for true under `torch.compile` too."""
-    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
-
-
 def _is_recorded() -> bool:
     """By a tracer whose graph can write to its inputs, but cannot set a Cache's attributes."""
-    if _is_exporting():
+    if is_exporting():
         return True
     if torch.compiler.is_compiling():
         return False
@@ -197,7 +193,7 @@ def refuse_recomputation(cache: Cache, hidden: Tensor) -> None:
     last = cache._backward_pass
     if not torch.compiler.is_compiling():
         cache._backward_pass = _current_backward_pass(last)
-    elif torch.is_grad_enabled() and not _is_exporting():
+    elif torch.is_grad_enabled() and not is_exporting():
         last = torch.tensor(last, device="cpu") if isinstance(last, int) else last
         cache._backward_pass = _compiled_backward_pass(hidden.detach(), last)
     else:

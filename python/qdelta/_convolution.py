@@ -15,10 +15,19 @@ def spread_positions(cu_seqlens: Tensor, tokens: int, gap: int) -> Tensor:
     return token + gap * (sequence + 1)
 
 
+def _sum_of_shifts(stream: Tensor, weight: Tensor) -> Tensor:
+    """A compiler fuses this with its neighbours, which it cannot do with cuDNN's convolution."""
+    tokens = stream.shape[1] - weight.shape[1] + 1
+    first, *rest = (stream[:, n : n + tokens] * tap for n, tap in enumerate(weight.unbind(1)))
+    return sum(rest, first).to(stream.dtype)
+
+
 def _convolve(stream: Tensor, weight: Tensor) -> Tensor:
     """[B, W − 1 + T, C] to [B, T, C]. conv2d keeps channels innermost, which conv1d cannot."""
     if stream.shape[1] < weight.shape[-1]:
         return stream[:, :0]
+    if stream.is_cuda and torch.compiler.is_compiling():
+        return _sum_of_shifts(stream, weight)
     image = stream.transpose(1, 2).unsqueeze(2)
     result = torch.nn.functional.conv2d(image, weight[:, None, None], groups=weight.shape[0])
     return result.squeeze(2).transpose(1, 2)

@@ -30,6 +30,11 @@ def is_traced() -> bool:
     )
 
 
+def is_exporting() -> bool:
+    """torch 2.11 takes `torch.compiler.is_exporting()` for true under `torch.compile` too."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def need_gradient(call: Call, more: dict[str, Any]) -> bool | None:
     """None if the call has to go through the operators, and else whether autograd records it."""
     if is_traced() or call.q.is_meta:

@@ -10,6 +10,7 @@ from torch.nn import Linear, Module, Parameter, functional
 from qdelta._cache import Cache, RecentCall, fork, refuse_recomputation, store
 from qdelta._call import Call, bad, shape_of
 from qdelta._convolution import causal_convolution
+from qdelta._fused_convolution import can_fuse, silu_of_convolution
 from qdelta._layer_kernel import layer_kernel
 from qdelta._padding import zero_padding
 from qdelta._parameters import new_parameter
@@ -270,22 +271,24 @@ class QDelta(Module):
             hidden = hidden.masked_fill(padding, 0)
         hidden = zero_padding(hidden, cu_seqlens)
 
-        qkv = projected = self.qkv_proj(hidden)
+        projected = self.qkv_proj(hidden)
         before = history = None
-        if self.conv_size:
-            before = None if cache is None else cache.history
-            if before is None:
-                before = qkv.new_zeros(sequences, self.conv_size - 1, qkv.shape[-1])
-            before = before.to(qkv.dtype)
-            qkv, history = causal_convolution(qkv, self.conv_weight, before, cu_seqlens, kept)
-        qkv = functional.silu(qkv)
+        plain = cache is None and cu_seqlens is None and mask is None
+        if plain and self.conv_size and can_fuse(projected, self.conv_weight):
+            q, k, v = silu_of_convolution(projected, self.conv_weight, self._widths[0])
+        else:
+            qkv = projected
+            if self.conv_size:
+                before = self._history(cache, projected, sequences)
+                qkv, history = causal_convolution(qkv, self.conv_weight, before, cu_seqlens, kept)
+            qkv = functional.silu(qkv)
+            qkv = qkv if padding is None else qkv.masked_fill(padding, 0)
+            q, k, v = torch.split(qkv, self._widths, -1)
         g, beta, lam = self._gates(hidden)
-        if padding is not None:
+        if padding is not None and g is not None:
             # With k = 0 and g = 0 a token leaves the state as it is.
-            qkv = qkv.masked_fill(padding, 0)
-            g = g if g is None else g.flatten(2).masked_fill(padding, 0).view_as(g)
+            g = g.flatten(2).masked_fill(padding, 0).view_as(g)
 
-        q, k, v = torch.split(qkv, self._widths, -1)
         q, k = (torch.unflatten(part, -1, (self.num_heads, self.head_dim)) for part in (q, k))
         v = torch.unflatten(v, -1, (self.num_v_heads, self.head_v_dim))
         state = None if cache is None else cache.state
@@ -298,6 +301,11 @@ class QDelta(Module):
             recent = RecentCall(call, before, projected, kept) if cu_seqlens is None else None
             store(cache, state, history, recent)
         return self._gated_output(out, hidden)
+
+    def _history(self, cache: Cache | None, projected: Tensor, sequences: int) -> Tensor:
+        if cache is None or cache.history is None:
+            return projected.new_zeros(sequences, self.conv_size - 1, projected.shape[-1])
+        return cache.history.to(projected.dtype)
 
     def _recurrence(self, call: Call, final_state: bool, kept: Tensor | None) -> tuple[Any, Any]:
         return layer_kernel(call, final_state)
@@ -355,6 +363,9 @@ class QDelta(Module):
     def _gated_output(self, out: Tensor, hidden: Tensor) -> Tensor:
         wide = widen(out)
         normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.norm_eps)
-        gate = functional.silu(self.gate_proj(hidden))
-        mixed: Tensor = self.out_proj((normed * self.norm_weight).flatten(2).to(gate.dtype) * gate)
+        # In the shape of the norm, so that a compiler makes one kernel of both.
+        gate = functional.silu(self.gate_proj(hidden).view_as(out))
+        mixed: Tensor = self.out_proj(
+            ((normed * self.norm_weight).to(gate.dtype) * gate).flatten(2)
+        )
         return mixed

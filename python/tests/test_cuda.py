@@ -5,8 +5,10 @@ import warnings
 import pytest
 import torch
 from support import RULES, assert_near, gradients, leaves, make_case, oracle, run_python, single
+from torch.nn import functional
 
 import qdelta
+from qdelta._fused_convolution import silu_of_convolution
 
 pytestmark = pytest.mark.skipif(
     not (qdelta.has_cuda and torch.cuda.is_available()), reason="no GPU, or no CUDA backend"
@@ -100,6 +102,28 @@ def test_a_compiled_layer_trains_under_autocast():
     with torch.autocast("cuda", torch.bfloat16):
         loss = compiled(hidden.cuda()).float().square().sum()
     assert_near(flat(torch.autograd.grad(loss, list(layer.parameters()))), flat(want), 3e-2)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.bfloat16, 3e-3)])
+@pytest.mark.parametrize(("tokens", "keys", "values"), [(2, 24, 140), (165, 256, 128)])
+def test_the_fused_convolution(tokens, keys, values, dtype, tolerance):
+    x, weight = (
+        torch.randn(3, tokens, 2 * keys + values).to(dtype),
+        torch.randn(2 * keys + values, 4),
+    )
+    given = torch.randn_like(x)
+
+    def results(function, device, *inputs):
+        inputs = [tensor.detach().to(device).requires_grad_() for tensor in inputs]
+        out = function(*inputs)
+        return out, *torch.autograd.grad(out, inputs, given.to(out))
+
+    def plain(x, weight):
+        padded = functional.pad(x.mT, (3, 0))
+        return functional.silu(functional.conv1d(padded, weight[:, None], groups=len(weight))).mT
+
+    got = results(lambda *both: torch.cat(silu_of_convolution(*both, keys), 2), "cuda", x, weight)
+    assert_near(got, results(plain, "cpu", x.double(), weight.double()), tolerance)
 
 
 def flat(tensors):
