@@ -18,12 +18,14 @@ from small_models import build
 from support import oracle
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import qdelta
 from qdelta import lm, memory
-from qdelta.experiments import _compare_report, _corpus, _tasks, _training
+from qdelta.experiments import _compare_report, _corpus, _step, _tasks, _training
 from qdelta.experiments._settings import RULES, Compare
 
 TINY = "--width 16 --layers 2 --heads 2 --vocabulary 400 --context 96 --batch 2 --tokens 1920"
-TINY += " --learning-rate 0.02 --fact-share 0.5 --prompts 3 --lengths 8 40 --distance 90 --seeds 2"
+TINY += " --learning-rate 0.02 --fact-share 0.5 --prompts 3 --lengths 8 40"
+TINY += " --load 4 --updates 2 --distances 90 --seeds 2"
 PROTOCOL = "--development 1 --sources 2 --load 2 --distance 60 --loads 1 2 --distances 40"
 
 
@@ -42,7 +44,7 @@ def result(folder, name):
 def text(tmp_path_factory):
     rng, path = np.random.default_rng(0), tmp_path_factory.mktemp("text") / "text.txt"
     words = ["the", "naïve", "cat", "sat", "on", "a", "mat", "and", "slept", "Ωmega"]
-    path.write_text("".join(f"{' '.join(rng.choice(words, 9))}.\n" for _ in range(900)), "utf-8")
+    path.write_text("".join(f"{' '.join(rng.choice(words, 9))}.\n" for _ in range(1800)), "utf-8")
     return path
 
 
@@ -60,7 +62,7 @@ def tokenizer(trained):
 
 def test_the_comparison_reports_the_saved_models_on_held_out_text(text, trained, tokenizer):
     held_out = (trained / "held-out.txt").read_text("utf-8")
-    assert text.read_text("utf-8").endswith(held_out)
+    assert held_out == _corpus.split(text.read_text("utf-8"))[1]
     ids = torch.tensor(tokenizer.encode(held_out))
     ids = ids[: len(ids) // 96 * 96].view(-1, 96)
     model = AutoModelForCausalLM.from_pretrained(trained / "models" / "authors-seed1")
@@ -82,20 +84,56 @@ def test_the_comparison_reports_the_saved_models_on_held_out_text(text, trained,
     assert (trained / "comparison.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_what_is_held_out_is_spread_over_the_text_and_not_trained_on():
+    training, held_out = _corpus.split("".join(map(chr, range(4001))))
+    assert sorted(map(ord, training + held_out)) == list(range(4001))
+    assert np.histogram(list(map(ord, held_out)), 3, (0, 4001))[0].min() >= 33
+
+
+def test_a_step_weighs_the_answers_and_reports_each_kind_of_token(tokenizer):
+    model = lm.QDeltaForCausalLM(_training.config("gdn", Compare(width=16, heads=2), tokenizer))
+    ids, marks = torch.randint(400, (2, 9)), torch.randint(3, (2, 9))
+    losses = torch.nn.functional.cross_entropy(
+        model(ids).logits[:, :-1].mT, ids[:, 1:], reduction="none"
+    )
+    kinds = [marks[:, 1:] == kind for kind in range(3)]
+    loss = (losses * torch.where(kinds[0], 1, 5)).sum() / 18
+    norm = torch.nn.utils.get_total_norm(torch.autograd.grad(loss, list(model.parameters())))
+    want = [norm, *(losses[kind].sum() for kind in kinds), *(kind.sum() for kind in kinds)]
+    got = _step.Step(model, 5, "cpu")(torch.stack([ids, marks]), 0.01)
+    torch.testing.assert_close(got, torch.stack(want))
+
+
+@pytest.mark.skipif(not (qdelta.has_cuda and torch.cuda.is_available()), reason="no GPU")
+def test_the_graph_of_a_step_follows_the_batches_and_rates_as_the_cpu_does():
+    tokenizer = mock.MagicMock(eos_token_id=0, **{"__len__.return_value": 64})
+    config = _training.config("qdelta", Compare(width=64, layers=1, heads=3), tokenizer)
+    batches = [
+        torch.stack([torch.randint(n, (2, 96)), torch.randint(3, (2, 96))]) for n in range(2, 9)
+    ]
+
+    def losses(device):
+        torch.manual_seed(0)
+        step = _step.Step(lm.QDeltaForCausalLM(config).to(device), 5, device)
+        return torch.tensor([step(b, 0.001 * n)[1:].tolist() for n, b in enumerate(batches)])
+
+    torch.testing.assert_close(losses("cuda"), losses("cpu"), rtol=0.02, atol=0)
+
+
 def test_an_interrupted_run_ends_with_the_same_weights(text, trained, tmp_path, monkeypatch):
     # The same text, with a byte-order mark, Windows line endings and separate accents.
     again, folder = tmp_path / "text.txt", tmp_path / "out"
     again.write_text(text.read_text("utf-8").replace("ï", "i\u0308"), "utf-8-sig", newline="\r\n")
-    step, taken = _training.Trainer._step, []
+    rate, taken = _training.Trainer._rate, []
 
-    def interrupted(self, model, optimizer, ids, number):
+    def interrupted(self, number):
         taken.append(number)
         if len(taken) == 5:
             raise KeyboardInterrupt
-        return step(self, model, optimizer, ids, number)
+        return rate(self, number)
 
     monkeypatch.setattr(_training, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr(_training.Trainer, "_step", interrupted)
+    monkeypatch.setattr(_training.Trainer, "_rate", interrupted)
     with pytest.raises(SystemExit, match="Stopped"):
         command("compare", again, folder, flags=f"{TINY} --rules gdn")
     for _ in range(2):
@@ -103,8 +141,9 @@ def test_an_interrupted_run_ends_with_the_same_weights(text, trained, tmp_path, 
     assert taken == [*range(5), *range(4, 10), *range(10)]
     got, want = (load_file(f / "models/gdn-seed0/model.safetensors") for f in (folder, trained))
     torch.testing.assert_close(got, want, rtol=0, atol=0)
-    with pytest.raises(SystemExit, match=r"seeds: expected 2 as in .*plan.json, or a new folder"):
-        command("compare", again, folder, flags=f"{TINY} --seeds 3")
+    assert str(result(folder, "gdn-seed0")) == str(result(trained, "gdn-seed0"))
+    with pytest.raises(SystemExit, match=r"batch: expected 2 as in .*plan.json, or a new folder"):
+        command("compare", again, folder, flags=f"{TINY} --batch 3")
 
 
 def test_a_rule_that_diverges_is_reported_beside_the_others(text, trained, tmp_path, monkeypatch):
@@ -123,22 +162,31 @@ def test_a_terminal_that_has_only_ascii_gets_the_report(text, trained, monkeypat
 
 
 def test_the_endpoints_average_over_lengths_and_over_updates():
+    cases = ["0 at 9", "1 at 9", "3 at 9"]
+
     def run(near, far, stale):
-        recall = {"needle": {"8": near, "40": far}, "overwritten": {"0": 1, "1": stale, "3": 0}}
+        recall = {
+            "needle": {"8": near, "40": far},
+            "overwritten": dict(zip(cases, (1, stale, 0), strict=True)),
+        }
         return {"parameters": 1, "perplexity": 9} | recall
 
     results = {
         "qdelta": [run(1, 0.5, 0.5), run(0.5, 0.5, 1)],
         "gdn": [run(1, 0, 0), run(0, 0.5, 0.5)],
+        "gla": [run(1, 0, 0.5)],
     }
-    report = _compare_report.report(results, Compare(seeds=2, lengths=(8, 40)))
+    report = _compare_report.report(
+        results, Compare(lengths=(8, 40), updates=(1, 3), distances=(9,))
+    )
     assert "| Q-Delta less Gated DeltaNet | 0.00 ± 0.00 | 25.00 ± 0.00 | 25.00 ± 0.00 |" in report
+    assert "| Q-Delta less GLA | 0.00 | 25.00 | 0.00 |" in report
     assert "cannot rank" not in report
     assert "| Q-Delta | 75.0 ± 317.7 | 50.0 ± 0.0 |" in report
 
 
 def test_the_default_models_are_of_one_size():
-    tokenizer = mock.MagicMock(eos_token_id=0, **{"__len__.return_value": 8192})
+    tokenizer = mock.MagicMock(eos_token_id=0, **{"__len__.return_value": 4096})
     with torch.device("meta"):
         sizes = [
             lm.QDeltaForCausalLM(_training.config(rule, Compare(), tokenizer)).num_parameters()
@@ -149,16 +197,19 @@ def test_the_default_models_are_of_one_size():
 
 def test_questions_in_training_have_the_latest_answer(text, tokenizer):
     rng, seen = np.random.default_rng(0), Counter()
-    pattern = r" (\w+) (moves to|picks the number|lives in|is) ([A-Z][a-z]+|\d{4})"
+    pattern = r" (\w+) (moves to|picks the number|lives in|is) ([A-Z][a-z]+|\d\d-\d\d)"
     for row in _corpus.rows(tokenizer, text.read_text("utf-8"), 512, text)[:12]:
-        mixed, values = _tasks.with_facts(rng, tokenizer, row), {}
-        assert mixed.shape == row.shape
-        for entity, verb, value in re.findall(pattern, tokenizer.decode(mixed)):
+        (mixed, marks), values, answers = _tasks.Facts(tokenizer).among(rng, row, 1), {}, ""
+        assert mixed.shape == marks.shape == row.shape
+        words = tokenizer.decode(mixed)
+        for entity, verb, value in re.findall(pattern, words):
             if verb in ("lives in", "is"):
-                assert values[entity][-1].startswith(value) or value.startswith(values[entity][-1])
+                assert value.startswith(values[entity][-1])
                 seen[verb, len(values[entity]) > 1] += 1
+                answers += f" {values[entity][-1]}"
             else:
                 values.setdefault(entity, []).append(value)
+        assert tokenizer.decode(mixed[marks == (2 if " moves to " in words else 1)]) == answers
     assert len(seen) == 4
 
 
@@ -234,10 +285,15 @@ def test_a_model_of_fla_is_measured(text, tokenizer, tmp_path):
     [
         ("naïve".encode("cp1252"), "", r"bad.txt is not UTF-8.* position 2"),
         ("plain".encode("utf-16-le"), "", "bad.txt has NUL bytes"),
-        (b"", "", r"the last 5% of .*bad.txt: expected 96 tokens or more, for --context, got 0"),
+        (
+            b"",
+            "",
+            r"held-out fortieth of .*bad.txt: expected 96 tokens or more, for --context, got 0",
+        ),
         (None, "--lengths 99999", r"expected a text of \d+ tokens or more"),
-        (None, "--distance 9", r"distance: expected \d+ or more"),
+        (None, "--distances 9", r"distance: expected \d+ or more"),
         (None, "--heads 5", "--heads: expected a divisor of 3/4 of the width, 12, got 5"),
+        (None, "--answer-weight nan", "--answer-weight: expected 0 or more"),
         (None, "--fact-share 2", "--fact-share: expected 0 to 1"),
     ],
 )

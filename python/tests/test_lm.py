@@ -169,7 +169,11 @@ def test_half_precision_stays_near_single(name):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-@pytest.mark.parametrize("settings", [HYBRID, HYBRID | AUTHORS], ids=["qdelta", "authors"])
+@pytest.mark.parametrize(
+    "settings",
+    [HYBRID, HYBRID | AUTHORS, HYBRID | MODELS["rwkv7"], HYBRID | MODELS["mamba"]],
+    ids=["qdelta", "authors", "rwkv7", "mamba"],
+)
 def test_a_gpu_agrees_with_the_cpu(settings):
     if "variant" not in settings and not qdelta.has_cuda:
         pytest.skip("no CUDA backend")

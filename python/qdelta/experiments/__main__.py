@@ -20,6 +20,7 @@ def _add_arguments(parser: argparse.ArgumentParser, settings: Any) -> None:
         parser.add_argument(
             "--rules", nargs="+", choices=RULES, default=RULES, metavar="RULE", help=meaning
         )
+        parser.add_argument("--seeds", type=count, default=3, metavar="N", help="of each (3)")
     else:
         parser.add_argument("model", help="a folder or a name on the Hub, with its tokenizer")
         parser.add_argument("--fla", action="store_true", help="it is a model of FLA's classes")

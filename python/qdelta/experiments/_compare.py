@@ -1,10 +1,13 @@
 """The command `compare`."""
 
+import itertools
+import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoTokenizer
 
@@ -12,8 +15,11 @@ from qdelta import lm, memory
 from qdelta.experiments import _compare_report, _corpus, _inputs, _tasks
 from qdelta.experiments._folder import Folder
 from qdelta.experiments._settings import COMPARISONS, RULES, Compare
+from qdelta.experiments._step import mixed_precision
 from qdelta.experiments._training import Trainer
 from qdelta.memory._command import whole
+
+_ROWS_MEASURED_AT_ONCE = 32
 
 
 class Comparison:
@@ -25,13 +31,10 @@ class Comparison:
         if (folder / "tokenizer").exists():
             tokenizer = AutoTokenizer.from_pretrained(folder / "tokenizer")
         else:
-            tokenizer = _corpus.new_tokenizer(training, settings.vocabulary)
-        self.held_out = _corpus.rows(
-            tokenizer, held_out, settings.context, f"the last 5% of {text}"
-        )
+            tokenizer = _corpus.new_tokenizer(training, settings.vocabulary, _tasks.WORDS)
+        name = f"the held-out fortieth of {text}"
+        self.held_out = _corpus.rows(tokenizer, held_out, settings.context, name)
         self.prompts = _tasks.prompts(tokenizer, held_out, settings)
-        rows = _corpus.rows(tokenizer, training, settings.context, text)
-        self.trainer = Trainer(settings, tokenizer, rows, device)
         self.folder = Folder(
             folder,
             settings,
@@ -43,6 +46,12 @@ class Comparison:
             (folder / "held-out.txt").write_text(held_out, encoding="utf-8")
             with whole(folder / "tokenizer") as partial:
                 tokenizer.save_pretrained(partial)
+        encoded = folder / "training.npy"
+        if not encoded.exists():
+            rows = _corpus.rows(tokenizer, training, settings.context, text)
+            with whole(encoded) as partial, partial.open("wb") as file:
+                np.save(file, rows.astype(np.min_scalar_type(len(tokenizer))))
+        self.trainer = Trainer(settings, tokenizer, np.load(encoded), device)
 
     def description(self) -> str:
         settings, size = self.trainer.settings, self.trainer.rows.size
@@ -59,18 +68,22 @@ class Comparison:
         checkpoint = self.folder.path / "checkpoints" / f"{name}.pt"
         if not saved.exists():
             try:
-                model = self.trainer.train(rule, seed, checkpoint)
+                model, curves = self.trainer.train(rule, seed, checkpoint)
             except FloatingPointError as error:
                 return {"diverged": str(error)}
             with whole(saved) as partial:
                 model.save_pretrained(partial)
                 self.trainer.tokenizer.save_pretrained(partial)
+                (partial / "curves.json").write_text(json.dumps(curves))
             checkpoint.unlink(missing_ok=True)
-        return self._measure(lm.QDeltaForCausalLM.from_pretrained(saved).to(self.trainer.device))
+        model = lm.QDeltaForCausalLM.from_pretrained(saved).to(self.trainer.device)
+        with mixed_precision(self.trainer.device):
+            figures = self._measure(model)
+        return figures | {"curves": json.loads((saved / "curves.json").read_text())}
 
     @torch.no_grad()
     def _measure(self, model: Any) -> dict[str, Any]:
-        batch = self.trainer.settings.batch
+        batch = _ROWS_MEASURED_AT_ONCE
         parts = torch.split(torch.from_numpy(self.held_out).to(self.trainer.device), batch)
         losses = [len(ids) * model(ids, labels=ids, use_cache=False).loss for ids in parts]
         study = memory.Study(model, batch_size=batch)
@@ -84,17 +97,32 @@ class Comparison:
 
 
 def run(
-    settings: Compare, rules: Iterable[str], text: Path, folder: Path, device: str | None
+    settings: Compare,
+    rules: Sequence[str],
+    seeds: int,
+    text: Path,
+    folder: Path,
+    device: str | None,
 ) -> str:
-    """The report covers every rule that the folder has, from this run or an earlier one."""
+    """The report covers every rule and seed in the folder, from this run or an earlier one."""
     comparison = Comparison(settings, text, folder, _inputs.chosen_device(device))
     print(comparison.description(), file=sys.stderr)
-    names = {rule: [f"results/{rule}-seed{n}" for n in range(settings.seeds)] for rule in RULES}
-    jobs = [(rule, seed) for rule in rules for seed in range(settings.seeds)]
-    for number, (rule, seed) in enumerate(jobs, 1):
-        print(f"Model {number} of {len(jobs)}: {rule}, seed {seed}", file=sys.stderr)
-        comparison.folder.kept(names[rule][seed], comparison.result, rule, seed)
-    done = [rule for rule in RULES if all(map(comparison.folder.has, names[rule]))]
-    results = {rule: [comparison.folder.read(name) for name in names[rule]] for rule in done}
+    torch.backends.cuda.matmul.allow_tf32 = True  # for the authors' formula, beside bf16 kernels
+    for number, rule in enumerate(rules, 1):
+        torch.compiler.reset()  # It stops compiling after eight kinds of block.
+        for seed in range(seeds):
+            print(f"Rule {number} of {len(rules)}: {rule}, seed {seed}", file=sys.stderr)
+            comparison.folder.kept(f"results/{rule}-seed{seed}", comparison.result, rule, seed)
+    results = saved_results(comparison.folder)
     _compare_report.draw(results, settings, folder / "comparison.png")
     return f"{comparison.description()}\n\n{_compare_report.report(results, settings)}"
+
+
+def saved_results(folder: Folder) -> _compare_report.Results:
+    """Each rule's runs from seed 0 on, as far as they go."""
+    results = {}
+    for rule in RULES:
+        names = (f"results/{rule}-seed{seed}" for seed in itertools.count())
+        if runs := [folder.read(name) for name in itertools.takewhile(folder.has, names)]:
+            results[rule] = runs
+    return results

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from qdelta.experiments._settings import COMPARISONS, RULES, Compare
-from qdelta.experiments._tasks import UPDATES
+from qdelta.experiments._tasks import HOMES, overwritten_cases
 from qdelta.memory._arguments import Values
 from qdelta.memory._command import cell, table
 from qdelta.memory._statistics import over_seeds
@@ -23,33 +23,35 @@ def _perplexity(runs: Runs) -> Values:
     return np.array([run.get("perplexity", math.nan) for run in runs])
 
 
-def _recall(runs: Runs, task: str, *sizes: int) -> Values:
-    """In percent, by seed, over those lengths or numbers of updates. NaN where a run diverged."""
-    cells = [[run[task][str(n)] if task in run else math.nan for n in sizes] for run in runs]
+def _recall(runs: Runs, task: str, *cases: int | str) -> Values:
+    """In percent, by seed, over those cases. NaN where a run diverged."""
+    cells = [[run[task][str(n)] if task in run else math.nan for n in cases] for run in runs]
     return np.asarray(100 * np.mean(cells, axis=1))
 
 
 def _endpoints(runs: Runs, settings: Compare) -> dict[str, Values]:
+    updated = [name for name, (updates, _) in overwritten_cases(settings).items() if updates]
     return {
         "perplexity": _perplexity(runs),
         "needle (%)": _recall(runs, "needle", *settings.lengths),
-        "overwritten (%)": _recall(runs, "overwritten", *UPDATES[1:]),
+        "overwritten (%)": _recall(runs, "overwritten", *updated),
     }
 
 
 def _differences(title: str, results: Results, settings: Compare) -> str:
-    """Seed by seed, because a seed fixes the training data."""
+    """Seed by seed, because a seed fixes the training data, over the seeds that both have."""
     header, rows = ["", *_endpoints(next(iter(results.values())), settings)], []
     for pair in COMPARISONS[title]:
         cells = ["not run"] * (len(header) - 1)
         if {*pair} <= results.keys():
-            first, second = (_endpoints(results[rule], settings) for rule in pair)
+            seeds = min(len(results[rule]) for rule in pair)
+            first, second = (_endpoints(results[rule][:seeds], settings) for rule in pair)
             cells = [cell(first[name] - second[name], 1, 2) for name in first]
         rows.append([" less ".join(RULES[rule][0] for rule in pair), *cells])
     return table(title, header, rows)
 
 
-def _unlearned(results: Results, task: str, easiest: int) -> list[str]:
+def _unlearned(results: Results, task: str, easiest: int | str) -> list[str]:
     if any((_recall(runs, task, easiest) >= _LEARNED).any() for runs in results.values()):
         return []
     return [
@@ -66,24 +68,27 @@ def report(results: Results, settings: Compare) -> str:
         if "diverged" in run
     ]
     notes += _unlearned(results, "needle", min(settings.lengths))
-    notes += _unlearned(results, "overwritten", UPDATES[0])
-    if settings.seeds > 1:
-        notes.append(
-            f"Each figure is a mean over {settings.seeds} seeds ± half its 95% interval.\n"
-        )
+    cases = overwritten_cases(settings)
+    notes += _unlearned(results, "overwritten", min(cases, key=cases.__getitem__))
+    notes.append(
+        "Each figure is a mean over seeds, ± half its 95% interval if there are several.\n"
+    )
     sizes, needles, overwritten = [], [], []
     for rule, runs in results.items():
         name, parameters = RULES[rule][0], max(run.get("parameters", 0) for run in runs)
-        sizes.append(
-            [name, f"{parameters:,}" if parameters else "–", cell(_perplexity(runs), 1, 2)]
-        )
+        size = f"{parameters:,}" if parameters else "–"
+        sizes.append([name, size, cell(_perplexity(runs), 1, 2), str(len(runs))])
         needles.append([name, *(cell(_recall(runs, "needle", n), 1) for n in settings.lengths)])
-        overwritten.append([name, *(cell(_recall(runs, "overwritten", n), 1) for n in UPDATES)])
+        overwritten.append([name, *(cell(_recall(runs, "overwritten", n), 1) for n in cases)])
     tables = [
         *(_differences(title, results, settings) for title in COMPARISONS),
-        table("Held-out perplexity", ["", "parameters", "perplexity"], sizes),
+        table("Held-out perplexity", ["", "parameters", "perplexity", "seeds"], sizes),
         table("Needle retrieval (%)", ["tokens after it", *map(str, settings.lengths)], needles),
-        table("The latest value (%; chance is 25)", ["updates", *map(str, UPDATES)], overwritten),
+        table(
+            f"The latest value (%; chance is {100 / len(HOMES.values):.1f})",
+            ["updates, and tokens after them", *cases],
+            overwritten,
+        ),
     ]
     return "\n".join(notes + tables)
 

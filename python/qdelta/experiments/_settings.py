@@ -15,6 +15,8 @@ RULES: dict[str, tuple[str, dict[str, Any]]] = {
     "mamba2": ("Mamba-2", {"rule": "linear", "decay": "head"}),
     "retnet": ("RetNet", {"rule": "linear", "decay": "fixed"}),
     "gla": ("GLA", {"rule": "linear", "decay": "key"}),
+    "rwkv7": ("RWKV-7", {"rule": "rwkv7"}),
+    "mamba": ("Mamba", {"rule": "mamba", "head_dim": 16}),
     **{f"lam{lam:g}": (f"Q-Delta, λ = {lam:g}", {"lam": lam}) for lam in (0.2, 0.5, 0.8, 1.0)},
     "no-decay": ("Q-Delta, no decay", {"decay": "none"}),
 }
@@ -33,19 +35,21 @@ def _flag(default: Any, meaning: str) -> Any:
 class Compare:
     """Trains models of each rule on a text, and compares their perplexity and recall."""
 
-    seeds: int = _flag(3, "models of each rule")
-    tokens: int = _flag(50_000_000, "that each model trains on")
-    width: int = _flag(256, "the hidden size")
-    layers: int = _flag(12, "blocks")
-    heads: int = _flag(3, "in each layer, with keys of 3/4 of the width in all")
-    vocabulary: int = _flag(8192, "the most tokens that the tokenizer may have")
+    tokens: int = _flag(20_000_000, "that each model trains on")
+    width: int = _flag(512, "the hidden size")
+    layers: int = _flag(3, "blocks")
+    heads: int = _flag(6, "in each layer, with keys of 3/4 of the width in all")
+    vocabulary: int = _flag(4096, "the most tokens that the tokenizer may have")
     context: int = _flag(1024, "tokens in a row of training, and of the perplexity")
-    batch: int = _flag(16, "rows in a step")
-    learning_rate: float = _flag(1e-3, "at its peak")
-    fact_share: float = _flag(0.2, "of the training rows, which get facts and questions")
-    prompts: int = _flag(256, "for each figure of recall")
+    batch: int = _flag(8, "rows in a step")
+    learning_rate: float = _flag(1.5e-3, "at its peak")
+    fact_share: float = _flag(0.5, "of the training rows, which get facts and questions")
+    answer_weight: float = _flag(8.0, "of an answer's tokens in the loss, where others have 1")
+    prompts: int = _flag(128, "for each figure of recall")
     lengths: Sequence[int] = _flag((256, 512, 1024, 2048, 4096), "tokens after the needle")
-    distance: int = _flag(512, "tokens after the overwritten fact")
+    load: int = _flag(32, "facts in a context that has an overwritten one")
+    updates: Sequence[int] = _flag((3, 15), "times that the fact is overwritten")
+    distances: Sequence[int] = _flag((512, 2048), "tokens after its latest value")
 
     def __post_init__(self) -> None:
         if 3 * self.width % (4 * self.heads):
@@ -58,6 +62,8 @@ class Compare:
             raise bad("--context", "64 or more", self.context)
         if not 0 < self.learning_rate < float("inf"):
             raise bad("--learning-rate", "a positive number", self.learning_rate)
+        if not 0 <= self.answer_weight < float("inf"):
+            raise bad("--answer-weight", "0 or more", self.answer_weight)
         if not 0 <= self.fact_share <= 1:
             raise bad("--fact-share", "0 to 1", self.fact_share)
 

@@ -1,6 +1,5 @@
 """Models of equal size, and their training."""
 
-import dataclasses
 import math
 import time
 from pathlib import Path
@@ -14,27 +13,35 @@ from qdelta import lm
 from qdelta.experiments import _tasks
 from qdelta.experiments._corpus import Rows
 from qdelta.experiments._settings import RULES, Compare
+from qdelta.experiments._step import Step
 from qdelta.memory._command import whole
 
 SECONDS_BETWEEN_CHECKPOINTS = 60.0
 _WARM_UP = 0.05
+_CURRICULUM = 0.5  #: the share of training in which facts move away from their questions
+_POINTS = 40
+
+#: The loss in equal stretches of training: on the text, and on each task's answers.
+Curves = dict[str, list[float]]
 
 
 def config(rule: str, settings: Compare, tokenizer: Any) -> lm.QDeltaConfig:
     """The MLP makes up for a rule's gates, in steps of 8, to match Q-Delta's parameters."""
 
     def with_mlp(name: str, inner: int) -> lm.QDeltaConfig:
+        keys = 3 * settings.width // (4 * settings.heads)
+        own = {"head_dim": keys} | RULES[name][1]
         return lm.QDeltaConfig(
             vocab_size=len(tokenizer),
             hidden_size=settings.width,
             num_hidden_layers=settings.layers,
             intermediate_size=inner,
             num_heads=settings.heads,
-            head_dim=3 * settings.width // (4 * settings.heads),
+            expand_v=2 * keys / own["head_dim"],
             max_position_embeddings=settings.context,
             bos_token_id=None,
             eos_token_id=tokenizer.eos_token_id,
-            **RULES[name][1],
+            **own,
         )
 
     inner = 8 * math.ceil(settings.width / 3)
@@ -47,33 +54,38 @@ def config(rule: str, settings: Compare, tokenizer: Any) -> lm.QDeltaConfig:
     return with_mlp(rule, inner + 8 * round((wanted - own) / per_step))
 
 
-@dataclasses.dataclass(frozen=True)
 class Trainer:
-    settings: Compare
-    tokenizer: Any
-    rows: Rows
-    device: str
+    def __init__(self, settings: Compare, tokenizer: Any, rows: Rows, device: str) -> None:
+        self.settings, self.tokenizer, self.rows, self.device = settings, tokenizer, rows, device
+        self._facts = _tasks.Facts(tokenizer)
 
-    def train(self, rule: str, seed: int, checkpoint: Path) -> Any:
+    def train(self, rule: str, seed: int, checkpoint: Path) -> tuple[Any, Curves]:
         """Goes on from the checkpoint, if any. Raises FloatingPointError if training diverges."""
         torch.manual_seed(seed)
         model = lm.QDeltaForCausalLM(config(rule, self.settings, self.tokenizer)).to(self.device)
-        optimizer, first = _optimizer(model), 0
+        step, steps = Step(model, self.settings.answer_weight, self.device), self.settings.steps
+        history: list[list[float]] = []
         if checkpoint.exists():
-            first, weights, moments = torch.load(checkpoint, self.device, weights_only=True)
+            history, weights, moments = torch.load(checkpoint, self.device, weights_only=True)
             model.load_state_dict(weights)
-            optimizer.load_state_dict(moments)
-        steps, order, saved = self.settings.steps, self._order(seed), time.monotonic()
+            step.optimizer.load_state_dict(moments)
+        first, order, saved = len(history), self._order(seed), time.monotonic()
+        batch = self._batch(order, seed, first)
         with tqdm(range(first, steps), checkpoint.stem, steps, initial=first, delay=2) as progress:
-            for step in progress:
-                ids = self._batch(self.rows[order[step]], np.random.default_rng([seed, 1, step]))
-                loss = self._step(model, optimizer, ids, step)
-                progress.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+            for number in progress:
+                pending = step(batch, self._rate(number))
+                batch = self._batch(order, seed, number + 1)  # while the GPU works
+                norm, *losses = pending.tolist()
+                if not math.isfinite(norm):
+                    raise FloatingPointError(f"the gradient of step {number + 1} is not finite")
+                history.append(losses)
+                progress.set_postfix_str(f"loss {losses[0] / batch[0].numel():.3f}", refresh=False)
                 if time.monotonic() - saved >= SECONDS_BETWEEN_CHECKPOINTS:
                     with whole(checkpoint) as partial:
-                        torch.save((step + 1, model.state_dict(), optimizer.state_dict()), partial)
+                        state = history, model.state_dict(), step.optimizer.state_dict()
+                        torch.save(state, partial)
                     saved = time.monotonic()
-        return model.eval()
+        return model.eval(), _curves(history)
 
     def _order(self, seed: int) -> Rows:
         """[steps, batch]: the numbers of rows. One seed gives every rule the same."""
@@ -81,34 +93,23 @@ class Trainer:
         epochs = [rng.permutation(len(self.rows)) for _ in range(0, count, len(self.rows))]
         return np.concatenate(epochs)[:count].reshape(-1, self.settings.batch)
 
-    def _batch(self, rows: Rows, rng: np.random.Generator) -> torch.Tensor:
-        for row in rows:
-            if rng.random() < self.settings.fact_share:
-                row[:] = _tasks.with_facts(rng, self.tokenizer, row)
-        return torch.from_numpy(rows).to(self.device)
+    def _batch(self, order: Rows, seed: int, number: int) -> torch.Tensor:
+        rng = np.random.default_rng([seed, 1, number])
+        ids = self.rows[order[number % len(order)]].astype(np.int64)
+        marks, spread = np.zeros_like(ids), min(number / len(order) / _CURRICULUM, 1)
+        for n in np.flatnonzero(rng.random(len(ids)) < self.settings.fact_share):
+            ids[n], marks[n] = self._facts.among(rng, ids[n], spread)
+        return torch.from_numpy(np.stack([ids, marks]))
 
-    def _step(
-        self, model: Any, optimizer: torch.optim.Optimizer, ids: torch.Tensor, step: int
-    ) -> float:
-        done = (step + 1) / self.settings.steps
+    def _rate(self, number: int) -> float:
+        done = (number + 1) / self.settings.steps
         share = min(done / _WARM_UP, 1) * (0.55 + 0.45 * math.cos(math.pi * done))
-        for group in optimizer.param_groups:
-            group["lr"] = share * self.settings.learning_rate
-        with torch.autocast(self.device, torch.bfloat16, enabled=self.device == "cuda"):
-            loss = model(ids, labels=ids).loss
-        optimizer.zero_grad()
-        loss.backward()
-        if not torch.nn.utils.clip_grad_norm_(model.parameters(), 1).isfinite():
-            raise FloatingPointError(f"the gradient of step {step + 1} is not finite")
-        optimizer.step()
-        return float(loss.detach())
+        return share * self.settings.learning_rate
 
 
-def _optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
-    """Only matrices decay."""
-    matrices: list[torch.Tensor] = []
-    others: list[torch.Tensor] = []
-    for name, parameter in model.named_parameters():
-        (matrices if parameter.ndim > 1 and "bias" not in name else others).append(parameter)
-    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": others, "weight_decay": 0}]
-    return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+def _curves(history: list[list[float]]) -> Curves:
+    """From each step's sums and counts. NaN where a stretch had no such token."""
+    stretches = np.array_split(np.array(history), min(len(history), _POINTS))
+    sums, counts = np.split(np.array([stretch.sum(0) for stretch in stretches]).T, 2)
+    means = sums / np.where(counts > 0, counts, math.nan)
+    return dict(zip(["text", *_tasks.TASKS], means.round(4).tolist(), strict=True))
