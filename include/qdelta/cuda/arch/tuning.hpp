@@ -10,10 +10,10 @@ namespace qdelta::detail::gpu {
 
 /// Tokens per chunk on tensor cores.
 inline constexpr int kChunk = 64;
-/// The same for the kernels in f32 and f64. Their scan has this many columns of S in a block, and
-/// this many keys in a warp.
+/// The same for the kernels in f32 and f64. Their scan has up to this many consumer warps in a
+/// block, since more would spill registers, and this many keys in each.
 inline constexpr int kPreciseChunk = 16;
-inline constexpr int kPreciseColumns = 32;
+inline constexpr int kPreciseWarps = 8;
 inline constexpr int kPreciseKeys = 32;
 /// The columns of a panel in shared memory, and the columns of S that a warpgroup holds.
 inline constexpr int kPanel = 64;

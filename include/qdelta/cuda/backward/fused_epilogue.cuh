@@ -57,11 +57,10 @@ class FusedEpilogue {
     if (--heads_left_ > 0) release_gates();  // `end_task` needs the last one's
     EpilogueStorage::sync_consumers();
     add_pair_terms();
-    spill_d_q();
+    if (heads_left_ > 0) spill_d_q();
   }
 
   QDELTA_DEVICE void end_task() {
-    reload_d_q();
     if (results_.undoes_l2norm) {
       along(q(), d_q_).put_row_sums(gate_sums().radial_q[position_.side] + position_.row);
       along(k(), d_k_).put_row_sums(gate_sums().radial_k[position_.side] + position_.row);

@@ -58,11 +58,15 @@ struct PrecisePlan {
   Pipeline pipeline;
   int keys;  ///< padded
   int heads;
-  int slices;  ///< of `kPreciseColumns` columns
+  int groups;  ///< of 16 columns, in a block of the scan
+  int slices;  ///< of S, one for each block
   bool backward;
   int member;     ///< of the group of query heads that read a state (GQA)
   Real* factors;  ///< [chunks, parts, heads]
 
+  static int groups_for(int keys) { return 2 * keys <= kPreciseWarps * kPreciseKeys ? 2 : 1; }
+  /// The consumer warps of a block of the scan.
+  [[nodiscard]] QDELTA_INLINE int warps() const { return groups * keys / kPreciseKeys; }
   [[nodiscard]] QDELTA_INLINE int parts() const { return backward ? kChunk / kPreciseChunk : 1; }
   [[nodiscard]] QDELTA_DEVICE Heads heads_of(const Problem& p, int head) const {
     return backward ? Heads::of_output(p, head) : Heads(p, head, member);

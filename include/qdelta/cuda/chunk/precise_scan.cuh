@@ -1,4 +1,4 @@
-// The state scan of a chunked call in f32 or f64. A block takes `kPreciseColumns` columns of one
+// The state scan of a chunked call in f32 or f64. A block takes 16 or 32 columns of one
 // head through one sequence, and its last warp streams the factors through shared memory.
 #pragma once
 
@@ -7,11 +7,8 @@
 
 namespace qdelta::detail::gpu {
 
-/// The consumer warps of a block.
-QDELTA_INLINE constexpr int precise_scan_warps(int keys) {
-  return kPreciseColumns / kWarpColumns * keys / kPreciseKeys;
-}
-inline constexpr int kMaxPreciseScanThreads = (precise_scan_warps(kMaxKeys) + 1) * kWarp;
+static_assert(kMaxKeys <= kPreciseWarps * kPreciseKeys);
+inline constexpr int kMaxPreciseScanThreads = (kPreciseWarps + 1) * kWarp;
 
 /// One warp's part of a scan, in either direction.
 template <class Real>
@@ -22,17 +19,15 @@ class PreciseScan {
         plan_(plan),
         warp_(warp_uniform(threadIdx.x / kWarp)),
         head_(static_cast<int>(block / plan.slices % plan.heads)),
-        column_(static_cast<int>(block % plan.slices) * kPreciseColumns +
-                warp_ % kGroups * kWarpColumns),
+        column_((static_cast<int>(block % plan.slices) * plan.groups + group()) * kWarpColumns),
         entry_(plan.sequences.at(p, block / plan.slices / plan.heads)),
-        state_(reinterpret_cast<Shared*>(shared_memory() + plan.pipeline.end()) +
-                   warp_ % kGroups * ranks(),
-               warp_ / kGroups, ranks(), 1 + warp_ % kGroups) {}
+        state_(reinterpret_cast<Shared*>(shared_memory() + plan.pipeline.end()) + group() * ranks(),
+               warp_ / plan.groups, ranks(), 1 + group()) {}
 
   [[nodiscard]] QDELTA_DEVICE const ChunkIndex& entry() const { return entry_; }
   [[nodiscard]] QDELTA_DEVICE Heads heads() const { return plan_.heads_of(p_, head_); }
   [[nodiscard]] QDELTA_DEVICE int column() const { return column_; }
-  [[nodiscard]] QDELTA_DEVICE bool is_first_of_columns() const { return warp_ < kGroups; }
+  [[nodiscard]] QDELTA_DEVICE bool is_first_of_columns() const { return warp_ < plan_.groups; }
   [[nodiscard]] QDELTA_DEVICE PreciseStateFragment<Real>& state() { return state_; }
 
   /// From or to the K × V matrix at `index` of `states`.
@@ -89,10 +84,10 @@ class PreciseScan {
 
  private:
   using Shared = typename PreciseStateFragment<Real>::Shared;
-  static constexpr int kGroups = kPreciseColumns / kWarpColumns;
 
+  [[nodiscard]] QDELTA_DEVICE int group() const { return warp_ % plan_.groups; }
   [[nodiscard]] QDELTA_DEVICE int ranks() const { return plan_.keys / kPreciseKeys; }
-  [[nodiscard]] QDELTA_DEVICE bool produces() const { return warp_ == kGroups * ranks(); }
+  [[nodiscard]] QDELTA_DEVICE bool produces() const { return warp_ == plan_.warps(); }
 
   // Other types than `Real` are rare, and converting them takes much code.
   __device__ __noinline__ static Real converted(const void* data, DType type, Index at) {
@@ -160,8 +155,8 @@ class PreciseScan {
 
   /// The producer is several chunks ahead, which is time enough for the values to reach L2.
   QDELTA_DEVICE void prefetch(const View& tensor, int head, const Sequence& chunk) const {
-    const Index t = chunk.begin + lane_id() / kGroups;
-    const int column = column_ + lane_id() % kGroups * kWarpColumns;
+    const Index t = chunk.begin + lane_id() % kPreciseChunk;
+    const int column = column_ + lane_id() / kPreciseChunk % plan_.groups * kWarpColumns;
     if (!tensor || t >= chunk.end || column >= p_.shape.value_dim) return;
     ptx::prefetch_l2(static_cast<const std::byte*>(tensor.data) +
                      tensor.offset(chunk.row, t, head, column) * size_of(tensor.dtype));
@@ -177,7 +172,7 @@ class PreciseScan {
 /// For all threads of a block, before they scan.
 template <class Real>
 QDELTA_DEVICE void start_precise_scan(const PrecisePlan<Real>& plan) {
-  init_pipeline(plan.pipeline, TileLoader<kWarp>::kThreads, precise_scan_warps(plan.keys) * kWarp);
+  init_pipeline(plan.pipeline, TileLoader<kWarp>::kThreads, plan.warps() * kWarp);
   ptx::wait_for_previous_grid();
 }
 
@@ -220,11 +215,11 @@ __global__ void __launch_bounds__(kMaxPreciseScanThreads, 1)
 /// What follows the pipeline in shared memory.
 template <class Real>
 int precise_exchange_bytes(int keys) {
-  return precise_scan_warps(keys) *
+  return PrecisePlan<Real>::groups_for(keys) * keys / kPreciseKeys *
          static_cast<int>(sizeof(typename PreciseStateFragment<Real>::Shared));
 }
 
-/// Three stages, so that two blocks fit an SM; or fewer, or none, where a GPU lacks the space.
+/// Three stages; or fewer, or none, where a GPU lacks the space.
 template <class Real>
 Pipeline precise_pipeline(const Gpu& gpu, const Shape& s) {
   const int keys = PreciseFactors<Real>::padded_keys(s);
@@ -238,12 +233,15 @@ Pipeline precise_pipeline(const Gpu& gpu, const Shape& s) {
 template <class Real>
 PrecisePlan<Real> make_precise_plan(const Gpu& gpu, const Shape& s, const ChunkIndices& chunks,
                                     const ChunkIndices& sequences, bool backward, Arena& arena) {
+  const int keys = PreciseFactors<Real>::padded_keys(s);
+  const int groups = PrecisePlan<Real>::groups_for(keys);
   PrecisePlan<Real> plan{.chunks = chunks,
                          .sequences = sequences,
                          .pipeline = precise_pipeline<Real>(gpu, s),
-                         .keys = PreciseFactors<Real>::padded_keys(s),
+                         .keys = keys,
                          .heads = static_cast<int>(backward ? s.output_heads() : s.value_heads),
-                         .slices = static_cast<int>(ceil_div(s.value_dim, kPreciseColumns)),
+                         .groups = groups,
+                         .slices = static_cast<int>(ceil_div(s.value_dim, groups * kWarpColumns)),
                          .backward = backward};
   plan.factors = arena.take<Real>(chunks.count * plan.parts() * plan.heads *
                                   PreciseFactors<Real>::size(plan.keys));
@@ -253,8 +251,7 @@ PrecisePlan<Real> make_precise_plan(const Gpu& gpu, const Shape& s, const ChunkI
 /// For as many scans side by side.
 template <class Real>
 Grid precise_scan_grid(const PrecisePlan<Real>& plan, int scans) {
-  return {scans * plan.sequences.count * plan.heads * plan.slices,
-          (precise_scan_warps(plan.keys) + 1) * kWarp,
+  return {scans * plan.sequences.count * plan.heads * plan.slices, (plan.warps() + 1) * kWarp,
           plan.pipeline.end() + precise_exchange_bytes<Real>(plan.keys)};
 }
 
