@@ -245,16 +245,16 @@ inline bool suits_wide_decode(const Gpu& gpu, const Problem& p, const Routing& r
 template <class T>
 void launch_decode(const Queue& queue, const Problem& p, const Routing& routing) {
   with_state_layout<T>(p, [&]<class Stored, bool kKeysContiguous>() {
-    const auto with_decay = [&]<bool kPerKey>(std::bool_constant<kPerKey>) {
-      using Narrow = Decoder<T, Stored, kKeysContiguous, kPerKey>;
-      using Wide = Decoder<T, Stored, kKeysContiguous, kPerKey, !kKeysContiguous>;
-      if (suits_wide_decode(queue.gpu, p, routing)) {
-        launch_decoder<Wide>(queue, p, routing, Wide::kColumns);
-      } else {
-        launch_decoder<Narrow>(queue, p, routing, Narrow::kColumns);
-      }
-    };
-    p.decay == Decay::per_key ? with_decay(std::true_type{}) : with_decay(std::false_type{});
+    using PerKey = Decoder<T, Stored, kKeysContiguous, true>;
+    using PerHead = Decoder<T, Stored, kKeysContiguous, false>;
+    using Wide = Decoder<T, Stored, kKeysContiguous, false, !kKeysContiguous>;
+    if (p.decay == Decay::per_key) {
+      launch_decoder<PerKey>(queue, p, routing, PerKey::kColumns);
+    } else if (suits_wide_decode(queue.gpu, p, routing)) {
+      launch_decoder<Wide>(queue, p, routing, Wide::kColumns);
+    } else {
+      launch_decoder<PerHead>(queue, p, routing, PerHead::kColumns);
+    }
   });
 }
 
