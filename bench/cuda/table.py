@@ -11,6 +11,8 @@ def microseconds(seconds: float) -> str:
 
 
 def scientific(error: float) -> str:
+    if error == 0:
+        return "0"
     return f"{error:.1e}".replace("e-0", "e-").replace("e+0", "e").replace("nan", "NaN")
 
 
