@@ -110,6 +110,8 @@ class EmulatedProducts : public EmulatedPairs<S> {
     InRegisters::add_shallow_product(left, right, rows, to);
   }
 
+  static void keep_awake() {}
+
  private:
   using InRegisters = detail::RegisterProducts<S, EmulatedPairs<S>>;
 

@@ -61,6 +61,7 @@ class MatrixStages {
     } else {
       const Unpacked missing = packing.claim(problem_, tokens, head, query_in_group);
       new_keys = missing.k >= 0;
+      products_.keep_awake();
       if (missing.gram) {  // e_i·k_j and q_i·k_j
         rounded_.read(tokens, missing);
         rounded_.keys_to_right(tokens.count, right_);
@@ -72,6 +73,7 @@ class MatrixStages {
       newest_keys_ = newest_keys_ == heads_ ? 0 : newest_keys_ + 1;
       rounded_.right_to_left(right_, transposed_keys(newest_keys_));
     }
+    products_.keep_awake();
     earlier_keys_ = std::exchange(pending_keys_[member], nullptr);
     decays_state_ = query_in_group + 1 == problem_.query_group_size();
     if (decays_state_) pending_keys_[member] = transposed_keys(newest_keys_).data;
@@ -80,16 +82,15 @@ class MatrixStages {
   void solve_and_read(Panel state, const Block& v, Rows<float> z, const MutableBlock& out) {
     multiply_with_state(state);
     for (Index at = 0; at < kBlock; at += kTileWidth<S>) {
-      within_.solve_and_read(StateReads<float>{sums_.from(0, at)}, Values(v, at), z.from(0, at),
-                             Output(out, at, next_panel(state)));
+      within_.solve_and_read(reads_from(at), Values(v, at, prefetcher_), z.from(0, at),
+                             Output(out, at, prefetcher_));
     }
   }
 
   void read(Panel state, Rows<float> z, const MutableBlock& out) {
     multiply_with_state(state);
     for (Index at = 0; at < kBlock; at += kTileWidth<S>) {
-      within_.read(StateReads<float>{sums_.from(0, at)}, z.from(0, at),
-                   Output(out, at, next_panel(state)));
+      within_.read(reads_from(at), z.from(0, at), Output(out, at, prefetcher_));
     }
   }
 
@@ -109,23 +110,22 @@ class MatrixStages {
   }
 
   /// How often the stages run the prefetcher on one panel.
-  [[nodiscard]] Index prefetch_steps(Index rows) const {
-    return keys_ / kKeysPerStep + rows / kTileRows<S>;
-  }
+  [[nodiscard]] static Index prefetch_steps(Index rows) { return rows / (2 * kTokensPerStep); }
 
  private:
-  static constexpr Index kKeysPerStep = 8;
+  static constexpr Index kTokensPerStep = 2;
 
   /// A strip of two vectors of a block in f32 or bf16, which is converted in registers. The solve
-  /// leaves the cache idle, so each row also brings a later one, and some of `ahead`, into L1.
+  /// leaves the cache idle, so each row also brings a later one into L1, and stores run the
+  /// prefetcher.
   template <class Void>
   class Strip {
    public:
-    QDELTA_CPU_INLINE Strip(const BasicBlock<Void>& block, Index column, Address ahead = 0)
+    QDELTA_CPU_INLINE Strip(const BasicBlock<Void>& block, Index column, Prefetcher& prefetcher)
         : data_(static_cast<Byte*>(block.some_columns(column, kTileWidth<S>).data)),
           row_bytes_(block.row_stride * size_of(block.dtype)),
           is_bf16_(block.dtype == DType::bf16),
-          ahead_(ahead) {}
+          prefetcher_(prefetcher) {}
 
     QDELTA_CPU_INLINE void load(Index row, Vec (&to)[2]) const {
       const void* from = data_ + row * row_bytes_;
@@ -142,7 +142,7 @@ class MatrixStages {
     QDELTA_CPU_INLINE void store(Index row, const Vec (&from)[2]) const {
       void* to = data_ + row * row_bytes_;
       fetch_to_l1(address_of(to) + kRowsAhead * row_bytes_);
-      fetch_to_l1<kBytesAhead>(ahead_ + row * kBytesAhead);
+      if (row % kTokensPerStep == kTokensPerStep - 1) prefetcher_.step();
       if (is_bf16_) {
         const typename S::Register pairs = Products::pair_neighbours(from[0], from[1]);
         std::memcpy(to, &pairs, sizeof pairs);
@@ -155,18 +155,26 @@ class MatrixStages {
    private:
     using Byte = typename BasicBlock<Void>::Byte;
     static constexpr Index kRowsAhead = 4;
-    static constexpr Index kBytesAhead = 512;
 
     Byte* data_;
     Index row_bytes_;
     bool is_bf16_;
-    Address ahead_;
+    Prefetcher& prefetcher_;
   };
   using Values = Strip<const void>;
   using Output = Strip<void>;
 
-  [[nodiscard]] Address next_panel(Panel state) const {
-    return address_of(state.data) + (panel_rows(keys_) | 1) * Panel::kRowBytes;
+  /// The solve takes longer than the unit stays awake, and its later tiles take the longest.
+  struct DuringSolve {
+    Products& products;
+
+    QDELTA_CPU_INLINE void operator()(Index token) const {
+      if (token == 12 || token >= 20) products.keep_awake();
+    }
+  };
+
+  [[nodiscard]] StateReads<float, DuringSolve> reads_from(Index column) {
+    return {sums_.from(0, column), {products_}};
   }
 
   [[nodiscard]] Rows<float> transposed_keys(Index entry) const {
@@ -221,7 +229,7 @@ class MatrixStages {
   template <class Replace>
   QDELTA_CPU_INLINE void round_state(Panel state, const Replace& replace) {
     const auto meanwhile = [&](Index j) QDELTA_INLINE_LAMBDA {
-      if (j % (kKeysPerStep / 2) == 0) prefetcher_.step();
+      if (j > 0 && j % kHalf == 0) products_.keep_awake();
     };
     pair_rows(keys_, padded_keys_ / 2, {right_.data, kBlock}, meanwhile,
               [&](Index d, Index at) QDELTA_INLINE_LAMBDA {

@@ -7,10 +7,12 @@
 
 namespace qdelta::detail::cpu {
 
-/// The products of a chunk's pairs with a state, where they have been formed elsewhere.
-template <class Real>
+/// The products of a chunk's pairs with a state, where they have been formed elsewhere. Each tile
+/// that takes some first calls `meanwhile(token)` with its first token.
+template <class Real, class Meanwhile>
 struct StateReads {
   Rows<Real> rows;
+  Meanwhile meanwhile;
 };
 
 /// The three stages of a chunk. Every `Rows` argument starts at the panel's first column.
@@ -122,10 +124,10 @@ class PanelStages {
     const Rows<Real> pairs = chunk_.decayed_pairs;
     add_times_state(tile, {pairs[first], step * pairs.stride}, state);
   }
-  template <int kRows>
+  template <int kRows, class Meanwhile>
   QDELTA_CPU_INLINE void read_state(PanelTile<kRows>& tile, Index first, Index step,
-                                    StateReads<Real> reads) const {
-    prefetcher_.step();
+                                    StateReads<Real, Meanwhile> reads) const {
+    reads.meanwhile(first / 2);
     tile.load({reads.rows[first], step * reads.rows.stride});
   }
 

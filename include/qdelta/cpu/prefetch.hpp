@@ -24,20 +24,16 @@ QDELTA_CPU_INLINE void fetch(Address first) {
   }
 }
 
-/// The same into L1, for what is in L2 and will soon be used.
-template <Index kBytes = 1>
-QDELTA_CPU_INLINE void fetch_to_l1(Address first) {
-  QDELTA_UNROLL
-  for (Index at = 0; at < kBytes; at += Arena::kLine) {
-    QDELTA_PREFETCH_TO_L1(reinterpret_cast<const void*>(first + at));  // NOLINT(*-int-to-ptr)
-  }
+/// Into L1: one line that is in L2 and will soon be used.
+QDELTA_CPU_INLINE void fetch_to_l1(Address line) {
+  QDELTA_PREFETCH_TO_L1(reinterpret_cast<const void*>(line));  // NOLINT(*-int-to-ptr)
 }
 
 /// A queue of cache lines, fetched a few at a time. A token's row of one head is too short, and the
 /// next too far away, for the hardware to guess; and a burst would stall the core.
 class Prefetcher {
  public:
-  QDELTA_CPU_INLINE void clear() { count_ = next_ = 0; }
+  QDELTA_CPU_INLINE void clear() { count_ = next_ = due_ = 0; }
 
   /// Ignores a block that is absent, or has no contiguous side.
   template <class Void>
@@ -65,11 +61,14 @@ class Prefetcher {
     count_ = count;
   }
 
-  /// Sets the pace so that the queue empties within this many calls of `step`.
-  QDELTA_CPU_INLINE void spread_over(Index steps) { pace_ = ceil_div(count_, max_of(steps, 1)); }
+  /// Sets the pace so that the queue empties evenly over this many calls of `step`.
+  QDELTA_CPU_INLINE void spread_over(Index steps) {
+    pace_ = ceil_div(count_ << kFractionBits, max_of(steps, 1));
+  }
 
   QDELTA_CPU_INLINE void step() {
-    for (const Index end = min_of(next_ + pace_, count_); next_ < end; ++next_) {
+    due_ += pace_;
+    for (const Index end = min_of(due_ >> kFractionBits, count_); next_ < end; ++next_) {
       const Group group = queue_[next_];
       QDELTA_UNROLL
       for (int line = 0; line < kGroupLines; ++line) fetch(group.first + line * group.stride);
@@ -83,12 +82,14 @@ class Prefetcher {
   };
 
   static constexpr int kGroupLines = 4;
+  static constexpr int kFractionBits = 10;
   /// 128 KiB. Blocks beyond that have rows long enough for the hardware to follow.
   static constexpr Index kCapacity = 512;
 
   Index count_ = 0;
   Index next_ = 0;
-  Index pace_ = 0;
+  Index pace_ = 0;  ///< groups for each step, in fixed point
+  Index due_ = 0;   ///< its sum over the steps so far
   Group queue_[kCapacity];
 };
 

@@ -90,6 +90,8 @@ struct RegisterProducts : Pairs {
   static void add_shallow_product(Rows<float> left, Rows<float> right, Index rows, Rows<float> to) {
     multiply(left, right, rows, kPairTile, to, true);
   }
+
+  static void keep_awake() {}
 };
 
 #ifdef QDELTA_HAS_AVX512_BF16
@@ -114,6 +116,12 @@ class X86PairProducts : public Avx512Bf16<S> {
                                              Rows<float> to) {
     if (tiles_) return add_shallow_product_on_tiles(*tiles_, left, right, rows, to);
     InRegisters::add_shallow_product(left, right, rows, to);
+  }
+
+  /// Some 1,000 cycles after its last product the unit sleeps, and waking it takes 750. A product
+  /// of whatever the tiles hold prevents that.
+  QDELTA_CPU_INLINE void keep_awake() {
+    if (tiles_) tiles_->template add_product<0, 4, 6>();
   }
 
  private:
