@@ -39,6 +39,7 @@ SHAPES = (
     Shape("prefill", 1, 2048, 16, 32, 128, 128),
     Shape("prefill", 1, 2048, 6, 6, 128, 256),
     Shape("prefill", 1, 2048, 6, 6, 256, 512),
+    Shape("prefill", 1, 16384, 1, 1, 128, 128),
     Shape("per-key", 1, 2048, 32, 32, 128, 128),
     Shape("decode", 1, 1, 16, 32, 128, 128),
     Shape("decode", 4, 1, 16, 32, 128, 128),
