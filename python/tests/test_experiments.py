@@ -81,7 +81,8 @@ def test_the_comparison_reports_the_saved_models_on_held_out_text(text, trained,
     assert [float(number) for number in cell.groups()] == pytest.approx([mean, half], abs=0.02)
     assert 'the easiest case of "needle", so that task cannot rank' in report
     assert "| Q-Delta less RetNet | not run |" in report
-    assert (trained / "comparison.png").read_bytes().startswith(b"\x89PNG")
+    for image in ("comparison.png", "recall.png"):
+        assert (trained / image).read_bytes().startswith(b"\x89PNG")
 
 
 def test_what_is_held_out_is_spread_over_the_text_and_not_trained_on():

@@ -115,6 +115,7 @@ def run(
             comparison.folder.kept(f"results/{rule}-seed{seed}", comparison.result, rule, seed)
     results = saved_results(comparison.folder)
     _compare_report.draw(results, settings, folder / "comparison.png")
+    _compare_report.draw_recall(results, settings, folder / "recall.png")
     return f"{comparison.description()}\n\n{_compare_report.report(results, settings)}"
 
 

@@ -17,6 +17,7 @@ Runs = list[dict[str, Any]]  # By seed.
 Results = dict[str, Runs]  # By rule.
 
 _LEARNED = 50  #: percent
+_COLOURS = {"gdn": "#999999", "qdelta": "#56b4e9", "authors": "#e69f00"}
 
 
 def _perplexity(runs: Runs) -> Values:
@@ -93,6 +94,29 @@ def report(results: Results, settings: Compare) -> str:
     return "\n".join(notes + tables)
 
 
+def draw_recall(results: Results, settings: Compare, path: Path) -> None:
+    """The rules of the main comparison side by side, in each case of each task."""
+    figure = Figure((10, 3.8), layout="constrained")
+    cases = overwritten_cases(settings)
+    panels: dict[str, tuple[list[str], str]] = {
+        "needle": ([str(n) for n in settings.lengths], "tokens after the needle"),
+        "overwritten": (list(cases), "updates of the fact, and tokens after them"),
+    }
+    shown = [rule for rule in _COLOURS if rule in results]
+    for ax, (task, (names, label)) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        for number, rule in enumerate(shown):
+            seeds = np.array([_recall(results[rule], task, name) for name in names])
+            places = np.arange(len(names)) + 0.27 * (number - (len(shown) - 1) / 2)
+            ax.bar(places, seeds.mean(1), 0.25, color=_COLOURS[rule], label=RULES[rule][0])
+            ax.plot(places, seeds, ".", color="black", markersize=4, clip_on=False)
+        ax.set_xticks(range(len(names)), [name.replace(" at", "\nat") for name in names])
+        ax.set(xlabel=label, ylabel=f"{task} (%)", ylim=(0, 100))
+        ax.spines[["top", "right"]].set_visible(False)
+    title = "Bars are means, and each dot is a seed."
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=3, title=title)
+    figure.savefig(path, dpi=100)
+
+
 def draw(results: Results, settings: Compare, path: Path) -> None:
     """A panel for each endpoint, and a line in it for each rule."""
     figure = Figure((10, 1.2 + 0.3 * len(results)), layout="constrained")
@@ -104,6 +128,13 @@ def draw(results: Results, settings: Compare, path: Path) -> None:
             ax.plot(seeds, [line] * len(seeds), "|", color="black")
             ax.set_xlabel(name)
             ax.grid(axis="x", color="0.9")
+    # The interval of two seeds can be many times as wide as the spread of all the rules.
+    found = [p for runs in results.values() for p in _perplexity(runs) if math.isfinite(p)]
+    if len(set(found)) > 1:
+        margin = (max(found) - min(found)) / 5
+        panels[0].set_xlim(min(found) - margin, max(found) + margin)
+    for ax in panels[1:]:
+        ax.set_xlim(-2, 102)
     panels[0].set_yticks(range(len(results)), [RULES[rule][0] for rule in results])
     panels[0].set_ylim(len(results) - 0.5, -0.5)
     figure.suptitle("Means with 95% intervals. Each black mark is a seed.")
