@@ -158,7 +158,7 @@ class Chunk : public Packing<S> {
   /// e_i·k_j and q_i·k_j, leaving out whole tiles above the diagonal. As dot products they need no
   /// transpose, and half a load for each FMA where broadcasts would need more than one.
   void gram_per_head() {
-    constexpr int kKeys = Packing<S>::kGramKeys;
+    constexpr int kKeys = kGramKeys;
     constexpr int kRows = 2 * kKeysPerTile / kKeys;
     const Index per_token = erases() ? 2 : 1;
     const Index rows = per_token * count;

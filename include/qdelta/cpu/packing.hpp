@@ -24,9 +24,6 @@ class Packing {
   using Real = typename S::Real;
 
  public:
-  /// A tile of the Gram matrix has this many keys, and no more tokens.
-  static constexpr int kGramKeys = 4;
-
   Rows<Real> pairs;     ///< 2C × K: e_i and q_i
   Rows<Real> keys;      ///< C × K: k, among the pairs unless x is given
   Rows<Real> gram;      ///< 2C × C: the pairs times the keys, which `Chunk` fills in

@@ -75,7 +75,7 @@ class SharedGrams {
 
 /// Of `Packing::gram`.
 QDELTA_CPU_INLINE Index gram_bytes(const Problem& problem) {
-  const Index size = round_up(chunk_size(problem), 4);  // as `Packing::kGramKeys` has it
+  const Index size = round_up(chunk_size(problem), kGramKeys);
   Arena arena;
   if (problem.options.precision == Precision::f64) {
     arena.take_rows<double>(2 * size, size);

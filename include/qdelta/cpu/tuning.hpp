@@ -17,6 +17,8 @@ inline constexpr Index kLargestChunk = 256;
 inline constexpr Index kShortestChunkedRun = 6;
 /// A decay whose logarithm is above this would drift by more than 1e-6 if it were rounded whole.
 inline constexpr double kSlowLogDecay = -1.0 / 32;
+/// A tile of the Gram matrix has this many keys, and no more tokens.
+inline constexpr Index kGramKeys = 4;
 /// Terms of a product with the state between two steps of the prefetcher.
 inline constexpr Index kKeysPerPrefetch = 32;
 

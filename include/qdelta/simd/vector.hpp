@@ -105,9 +105,8 @@ struct Simd {
     // With an instruction for 2ⁿ that handles overflow, this takes half as long as xsimd's.
     if constexpr (sizeof(Vec) == 64 && sizeof(Real) == 4) {
       x = _mm512_min_ps(Vec(128.0F), _mm512_max_ps(Vec(-128.0F), x));  // a NaN passes both
-      const Vec to_integer(0x1.8p23F);
-      const Vec shifted = fma(x, Vec(1.44269504F), to_integer);
-      const Vec n = shifted - to_integer;
+      const Vec n =
+          _mm512_maskz_roundscale_ps(0xffff, x * Vec(1.44269504F), _MM_FROUND_TO_NEAREST_INT);
       // r = x − n log 2, with log 2 in two parts. Then eʳ by its series, for |r| < 0.35.
       const Vec r = fma(n, Vec(-1.42860677e-6F), fma(n, Vec(-0.693145752F), x));
       Vec sum(1.0F / 5040);
