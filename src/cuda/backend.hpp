@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <limits>
 #include <memory>
 #include <string>
 
@@ -18,14 +19,19 @@ namespace runtime {
 /// Why the GPU with this ordinal cannot be used, or an empty string if it can.
 std::string cuda_obstacle(int ordinal = 0);
 
+/// These make an executor choose and size its kernels as on a smaller GPU.
+struct GpuLimits {
+  int shared_bytes = std::numeric_limits<int>::max();  ///< of a block
+  int multiprocessors = std::numeric_limits<int>::max();
+};
+
 /// `qdelta::Cuda` on a chosen GPU: device views, queued on a `cudaStream_t`. Use one executor for
 /// each stream, because its workspace serves one call at a time. Throws `CudaError`.
 class CudaExecutor {
  public:
   static constexpr Device device = Device::cuda;
 
-  /// A limit on the shared memory of a block makes it choose kernels as on a smaller GPU.
-  explicit CudaExecutor(void* stream = nullptr, int ordinal = 0, int shared_bytes_limit = 0);
+  explicit CudaExecutor(void* stream = nullptr, int ordinal = 0, const GpuLimits& limits = {});
   CudaExecutor(CudaExecutor&&) noexcept;
   CudaExecutor& operator=(CudaExecutor&&) noexcept;
   ~CudaExecutor();
@@ -51,8 +57,8 @@ class StagedCuda {
 
   struct Settings {
     int ordinal = 0;
-    Index repeat = 1;            ///< runs of each call, all from the same inputs, for timing
-    int shared_bytes_limit = 0;  ///< as for `CudaExecutor`
+    Index repeat = 1;  ///< runs of each call, all from the same inputs, for timing
+    GpuLimits limits{};
   };
 
   StagedCuda() : StagedCuda(Settings{}) {}

@@ -4,9 +4,10 @@
 
 namespace qdelta::runtime {
 
-CudaExecutor::CudaExecutor(void* stream, int ordinal, int shared_bytes_limit) {
+CudaExecutor::CudaExecutor(void* stream, int ordinal, const GpuLimits& limits) {
   detail::gpu::Gpu gpu = detail::gpu::describe_gpu(ordinal);
-  if (shared_bytes_limit > 0) gpu.shared_bytes = std::min(gpu.shared_bytes, shared_bytes_limit);
+  gpu.shared_bytes = std::min(gpu.shared_bytes, limits.shared_bytes);
+  gpu.multiprocessors = std::min(gpu.multiprocessors, limits.multiprocessors);
   cuda_ = std::make_unique<Cuda>(static_cast<cudaStream_t>(stream), gpu);
 }
 CudaExecutor::CudaExecutor(CudaExecutor&&) noexcept = default;

@@ -43,7 +43,7 @@ std::string cuda_obstacle(int ordinal) {
 }
 
 StagedCuda::StagedCuda(const Settings& settings)
-    : settings_(settings), executor_(nullptr, settings.ordinal, settings.shared_bytes_limit) {
+    : settings_(settings), executor_(nullptr, settings.ordinal, settings.limits) {
   if (settings.repeat < 1) throw Error("repeat", "1 or more", std::to_string(settings.repeat));
 }
 

@@ -8,8 +8,9 @@ endif()
 
 qdelta_add_test(cuda_properties SOURCES backends.cpp
   LIBRARIES qdelta_properties qdelta_gradient_properties qdelta_cuda)
-qdelta_add_test(cuda SOURCES backends.cpp decode.cpp device_calls.cpp kernel_choice.cpp
-  precise_chunks.cpp tensor_cores.cpp tensor_core_gradients.cpp workspace.cpp
+qdelta_add_test(cuda SOURCES backends.cpp decode.cpp device_calls.cpp fused_scan.cpp
+  kernel_choice.cpp precise_chunks.cpp tensor_cores.cpp tensor_core_gradients.cpp
+  workspace.cpp
   LIBRARIES qdelta_cases qdelta_cuda CUDA::cudart_static)
 qdelta_add_test(cuda_errors SOURCES errors.cpp LIBRARIES qdelta_cuda CUDA::cudart_static)
 

@@ -41,10 +41,11 @@ class Rounded {
   MutableView view_;
 };
 
+template <runtime::StagedCuda& (*kGpu)()>
 void forward_rounded(const Inputs& in, const States& states, const MutableView& out,
                      const Options& options) {
   const Rounded rounded(out, in);
-  forward(gpu(), in, states, rounded.view(), options);
+  forward(kGpu(), in, states, rounded.view(), options);
   copy(rounded.view(), out);
 }
 
@@ -71,8 +72,13 @@ std::vector<Backend>& backends() {
                                    .backward = backward_as_given,
                                    .tuned_sizes = {64, 96, 128, 256},
                                    .cases = 30},
+                                  {.name = "CUDA with rounded outputs, on few multiprocessors",
+                                   .forward = forward_rounded<small_gpu>,
+                                   .tuned_sizes = {8, 40, 64, 96, 128, 128},
+                                   .rounds_operands = true,
+                                   .cases = 30},
                                   {.name = "CUDA with rounded outputs",
-                                   .forward = forward_rounded,
+                                   .forward = forward_rounded<gpu>,
                                    .backward = backward_rounded,
                                    .tuned_sizes = {8, 40, 64, 96, 128, 128, 192, 256},
                                    .rounds_operands = true}};

@@ -10,9 +10,10 @@
 namespace qdelta::test {
 
 /// QDELTA_SHARED_KIB makes the tests choose kernels as a GPU with less shared memory would.
-inline int shared_bytes_limit() {
+inline runtime::GpuLimits gpu_limits() {
   const char* kibibytes = std::getenv("QDELTA_SHARED_KIB");
-  return kibibytes != nullptr ? 1024 * std::stoi(kibibytes) : 0;
+  if (kibibytes == nullptr) return {};
+  return {.shared_bytes = 1024 * std::stoi(kibibytes)};
 }
 
 /// Without a GPU, ends the program as skipped. One executor serves all cases, so that what a call
@@ -20,7 +21,16 @@ inline int shared_bytes_limit() {
 inline runtime::StagedCuda& gpu() {
   static const std::string obstacle = runtime::cuda_obstacle();
   if (!obstacle.empty()) skip_all(obstacle);
-  static runtime::StagedCuda staged({.shared_bytes_limit = shared_bytes_limit()});
+  static runtime::StagedCuda staged({.limits = gpu_limits()});
+  return staged;
+}
+
+inline constexpr int kFewMultiprocessors = 2;
+
+/// On this, small calls take the kernels that are meant for a full GPU.
+inline runtime::StagedCuda& small_gpu() {
+  gpu();
+  static runtime::StagedCuda staged({.limits = {gpu_limits().shared_bytes, kFewMultiprocessors}});
   return staged;
 }
 

@@ -10,8 +10,8 @@
 #include "qdelta/core/overlap.hpp"
 #include "qdelta/cuda/backward/epilogue_producers.cuh"
 #include "qdelta/cuda/backward/per_key_producer.cuh"
+#include "qdelta/cuda/chunk/passes.cuh"
 #include "qdelta/cuda/chunk/precise_scan.cuh"
-#include "qdelta/cuda/chunk/state_scan.cuh"
 #include "qdelta/cuda/common/repack.cuh"
 #include "qdelta/cuda/recurrent/decode_call.cuh"
 #include "qdelta/cuda/recurrent/step.cuh"
@@ -182,18 +182,22 @@ inline ForwardChoice choose_kernel(const Queue& queue, const Problem& p) {
   const char* obstacle = wanted ? tensor_core_obstacle(queue.gpu, p) : nullptr;
   const bool mixed = p.commit || (p.cu_seqlens && method != Method::chunked);
   if (wanted && obstacle == nullptr) {
-    const bool copies =
-        std::ranges::any_of(std::initializer_list<View>{p.q, p.k, p.v, p.x, p.out},
-                            [&](const View& tensor) { return needs_repack(p, tensor); });
+    const bool fused = takes_fused_scan(queue, p);
+    const char* unfused = fusing_pays(queue, p) ? fused_scan_obstacle(queue.gpu, p) : nullptr;
     Arena count;
-    return {{.kernel = queue.architecture.wgmma ? "chunked-wgmma" : "chunked-mma",
+    const Problem read = with_aligned_rows(p, count, fused);
+    const bool copies = count.used() > 0;
+    return {{.kernel = fused                      ? "chunked-fused"
+                       : queue.architecture.wgmma ? "chunked-wgmma"
+                                                  : "chunked-mma",
              .method = mixed ? Method::automatic : Method::chunked,
              .reason = copies ? "16-bit vectors suit the tensor cores, once those whose rows are "
                                 "not contiguous and aligned to 16 bytes are copied"
-                              : "16-bit vectors suit the tensor cores"},
+                              : "16-bit vectors suit the tensor cores",
+             .obstacle = or_empty(unfused)},
             ChunkKernel::tensor_cores,
             shortest,
-            choose_token_loop(with_aligned_rows(p, count), false).loop};
+            choose_token_loop(read, false).loop};
   }
   const char* of_precise = wanted ? precise_obstacle(queue.gpu, p) : nullptr;
   if (wanted && of_precise == nullptr) {

@@ -46,7 +46,7 @@ inline void schedule(const Queue& queue, const Problem& given, const ForwardChoi
     if (!arena.counts()) token_loop(queue, given, choice.loop, routing, scratch);
     return;
   }
-  const Problem p = with_aligned_rows(given, arena);
+  const Problem p = with_aligned_rows(given, arena, takes_fused_scan(queue, given));
   const Plan plan = make_plan(queue, p, arena, choice.shortest_chunked, 1);
   if (arena.counts()) return;
   launch_alignment(queue, given, p);

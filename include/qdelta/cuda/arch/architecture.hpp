@@ -5,6 +5,7 @@ namespace qdelta::detail::gpu {
 
 /// Times of the state scan. The unit is one chunk by a warpgroup that has an SM to itself.
 struct ScanCosts {
+  double microseconds;  ///< of that unit
   double paired_chunk;  ///< a chunk by two warpgroups that share an SM
   double block;         ///< starting and ending a block
   double segment_map;   ///< applying one segment's affine map
@@ -17,8 +18,12 @@ struct Architecture {
   bool tma = false;               ///< else tiles move by cp.async
   bool wgmma = false;             ///< else products are mma.sync, a warp at a time
   bool setmaxnreg = false;        ///< producers can hand their registers to consumers
+  bool fused_scan = false;        ///< one kernel does both passes, which takes the last three
   int consumer_warpgroups = 1;    ///< the most that a block of the state scan has registers for
-  ScanCosts costs{.paired_chunk = 1.5, .block = 8, .segment_map = 3};  ///< measured on an H100
+  ScanCosts costs{.microseconds = 0.95,
+                  .paired_chunk = 1.5,
+                  .block = 8,
+                  .segment_map = 3};  ///< measured on an H100
 };
 
 /// By the target that the kernels were compiled for. Code for sm_80 runs on every later GPU, code
@@ -32,6 +37,7 @@ inline constexpr Architecture kArchitectures[] = {
      .tma = true,
      .wgmma = true,
      .setmaxnreg = true,
+     .fused_scan = true,
      .consumer_warpgroups = 2},
 };
 

@@ -39,6 +39,30 @@ QDELTA_DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::
 QDELTA_DEVICE void fence_operand(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 QDELTA_DEVICE void fence_operand(Word& value) { asm volatile("" : "+r"(value)::"memory"); }
 
+/// The same value under another name in the PTX. The assembler removes the move.
+QDELTA_DEVICE float renamed(float value) {
+  float copy = 0;
+  asm volatile("mov.f32 %0, %1;" : "=f"(copy) : "f"(value));
+  return copy;
+}
+
+/// True in one lane of the warp. The assembler then knows that only one thread runs what follows.
+QDELTA_DEVICE bool elect_one() {
+  Word elected = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+/// Loads eight bytes that are read only once, if they exist. Without a branch, nothing waits for
+/// them before their use.
+QDELTA_DEVICE void load_if(bool exists, float& first, float& second, const void* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.L1::no_allocate.v2.b32 {%0, %1}, [%2]; }"
+      : "+f"(first), "+f"(second)
+      : "l"(from), "r"(int{exists}));
+}
+
 /// Named barriers, for some of a block's threads. `sync` waits for the others, and `arrive` does
 /// not.
 QDELTA_DEVICE void named_barrier_sync(int barrier, int threads) {

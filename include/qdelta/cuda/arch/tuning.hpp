@@ -10,6 +10,9 @@ namespace qdelta::detail::gpu {
 
 /// Tokens per chunk on tensor cores.
 inline constexpr int kChunk = 64;
+/// The same for the fused kernel, and its largest K.
+inline constexpr int kFusedChunk = 32;
+inline constexpr int kMaxFusedKeys = 128;
 /// The same for the kernels in f32 and f64. Their scan has up to this many consumer warps in a
 /// block, since more would spill registers, and this many keys in each.
 inline constexpr int kPreciseChunk = 16;
@@ -25,6 +28,13 @@ inline constexpr int kMaxKeys = 256;
 inline constexpr Index kShortestChunked = 16;
 /// The most stages of a pipeline in shared memory.
 inline constexpr int kMaxStages = 4;
+inline constexpr int kMaxFusedStages = 10;
+/// With per-key decay, the room of a fifth stage serves better as L1 cache.
+inline constexpr int kMaxFusedPerKeyStages = 4;
+/// For sequences that are no longer than this on average, the fused kernel gives up stages for
+/// buffers of states. It fetches the next state this many chunks before the end of a sequence.
+inline constexpr Index kMaxBufferedTokens = 320;
+inline constexpr int kStateFetchLead = 2;
 /// The largest K of the decode kernel, and its warps per block for each layout of the state.
 inline constexpr int kMaxDecodeKeys = 128;
 inline constexpr int kDecodeWarpsKv = 2;
@@ -56,6 +66,18 @@ inline constexpr int kPrepareWarps = 4;
 
 /// The most segments into which the context-parallel scan cuts a sequence.
 inline constexpr Index kMaxSegments = 64;
+/// Segments slow the fused kernel even if no packed sequence turns out to need them, so they have
+/// to promise this gain.
+inline constexpr double kPackedSegmentGain = 1.6;
+
+/// Of the fused kernel on an H200, for 64 tokens. With per-key decay the builders set the pace.
+inline constexpr ScanCosts kFusedCosts{
+    .microseconds = 2.17, .paired_chunk = 1.29, .block = 3, .segment_map = 1.5};
+inline constexpr ScanCosts kFusedPerKeyCosts{
+    .microseconds = 5.9, .paired_chunk = 1.3, .block = 1.2, .segment_map = 0.5};
+/// The microseconds that an SM spends on the first of two passes, for each chunk and head.
+inline constexpr double kFirstPass = 2.2;
+inline constexpr double kPerKeyFirstPass = 9.8;
 
 /// A backward pass sums dq and dk over at least this many heads in registers, if they share q and
 /// k.
@@ -102,21 +124,23 @@ inline ScanBlocks plan_scan_blocks(const Capacity& gpu, Index states, Index pane
   return best;
 }
 
+struct Segments {
+  Index count;
+  double time;
+};
+
 /// Into how many segments the context-parallel scan cuts each sequence. Cutting costs a second scan
 /// that is K columns wider, so it pays only where most SMs would otherwise be idle.
-inline Index plan_segments(const Capacity& gpu, Index states, Index key_panels, Index value_panels,
-                           Index chunks) {
-  Index best = 1;
-  double least = plan_scan_blocks(gpu, states, value_panels, chunks).time;
+inline Segments plan_segments(const Capacity& gpu, Index states, Index key_panels,
+                              Index value_panels, Index chunks) {
+  Segments best{1, plan_scan_blocks(gpu, states, value_panels, chunks).time};
   for (Index count = 2; count <= min_of(kMaxSegments, gpu.multiprocessors / states); ++count) {
     const Index each = ceil_div(chunks, count);
     const double time =
         plan_scan_blocks(gpu, states * (count - 1), value_panels + key_panels, each).time +
         gpu.costs.block + gpu.costs.segment_map * double(count - 1) +
         plan_scan_blocks(gpu, states * count, value_panels, each).time;
-    if (time >= least) continue;
-    best = count;
-    least = time;
+    if (time < best.time) best = {count, time};
   }
   return best;
 }

@@ -24,6 +24,8 @@ QDELTA_DEVICE int warp_uniform(unsigned value) {
   return static_cast<int>(__shfl_sync(kAllLanes, value, 0));
 }
 
+QDELTA_DEVICE bool in_all_lanes(bool condition) { return __all_sync(kAllLanes, condition) != 0; }
+
 /// Sums over each group of `kLanes`.
 template <int kLanes = kWarp, class Real>
 QDELTA_DEVICE Real warp_sum(Real value) {

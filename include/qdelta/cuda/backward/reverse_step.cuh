@@ -19,9 +19,7 @@ class ReverseStep : public StateFragment<T, kPanels> {
   QDELTA_DEVICE void step(const Operands<T>& in, const PingPong& ping_pong) {
     Block d_u[4], d_v[4];
     Fragment<T> d_out[4];
-    ping_pong.wait();
-    this->start_read(d_u, in.vectors.k, in.wy, [](int) {});
-    ping_pong.signal();
+    this->start_read(d_u, in.vectors.k, in.wy, ping_pong, [](int) {});
 #pragma unroll
     for (int b = 0; b < 4; ++b) d_out[b] = in.values.load_transposed(16 * b, in.column);
     warpgroup::wait(d_u);
@@ -82,7 +80,7 @@ class ReverseStep : public StateFragment<T, kPanels> {
       this->start_write(Fragment<T>(weights(wy.x_weight) * d_v[b] * -1), in.vectors.x, b);
       in.store(b, Fragment<T>(d_v[b]));
     }
-    warpgroup::wait(this->state_);
+    this->finish_write();
   }
 };
 

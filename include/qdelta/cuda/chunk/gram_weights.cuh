@@ -8,80 +8,108 @@
 
 namespace qdelta::detail::gpu {
 
-/// In one warp's shared memory. Each lane computes two tokens.
-struct GramWeights : ChunkScalars {
-  /// What row i of a Gram matrix is multiplied by: for −A from X Kᵀ and Q Kᵀ, and for P.
-  float from_x[kChunk], from_q[kChunk], to_out[kChunk];
-  float to_write[kChunk];  ///< and column j, for both
+/// The gates of a lane's tokens, fetched and not yet converted.
+template <int kTokens>
+struct FetchedGates {
+  static constexpr int kPerLane = kTokens / kWarp;
+  Bits g[kPerLane], beta[kPerLane], lambda[kPerLane];
 
-  /// Tokens past the end neither decay nor write. Until `finish`, the norms are sums of squares.
-  QDELTA_DEVICE void load_gates(const Problem& p, const Sequence& chunk, int head) {
+  QDELTA_DEVICE FetchedGates(const Problem& p, const Sequence& chunk, int head) {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const Index t = min_of(chunk.begin + kPerLane * lane_id() + i, chunk.end - 1);
+      g[i] = p.decay == Decay::per_head ? fetch_gate(p.log_decay, chunk.row, t, head) : 0;
+      beta[i] = fetch_gate(p.beta, chunk.row, t, head);
+      lambda[i] = fetch_gate(p.lambda, chunk.row, t, head);
+    }
+  }
+};
+
+/// In one warp's shared memory. Until `finish`, the norms are sums of squares.
+template <int kTokens>
+struct GramWeights : BasicChunkScalars<kTokens> {
+  using Scalars = BasicChunkScalars<kTokens>;
+  using Scalars::beta, Scalars::lambda, Scalars::q_norm, Scalars::k_norm;
+
+  /// What row i of a Gram matrix is multiplied by: for −A from X Kᵀ and Q Kᵀ, and for P.
+  float from_x[kTokens], from_q[kTokens], to_out[kTokens];
+  float to_write[kTokens];  ///< and column j, for both
+
+  QDELTA_DEVICE void clear_norms() {
+#pragma unroll
+    for (int first = 0; first < kTokens; first += kWarp) {
+      q_norm[first + lane_id()] = k_norm[first + lane_id()] = 0;
+    }
+    __syncwarp();
+  }
+
+  /// Tokens past the chunk's `length` neither decay nor write.
+  QDELTA_DEVICE void set_gates(const Problem& p, const FetchedGates<kTokens>& gates, int length,
+                               int head) {
+    constexpr int kPerLane = FetchedGates<kTokens>::kPerLane;
     constexpr float kVanishes = -128;  // exp underflows well before this
-    const bool per_head = p.decay == Decay::per_head;
-    Bits bits[2][3];
-    double g[2];
+    float2 g[kPerLane], sum{};
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const Index t = min_of(chunk.begin + 2 * lane_id() + i, chunk.end - 1);
-      bits[i][0] = per_head ? fetch_gate(p.log_decay, chunk.row, t, head) : 0;
-      bits[i][1] = fetch_gate(p.beta, chunk.row, t, head);
-      bits[i][2] = fetch_gate(p.lambda, chunk.row, t, head);
+    for (int i = 0; i < kPerLane; ++i) {
+      const int token = kPerLane * lane_id() + i;
+      float value = 0;
+      if (p.decay == Decay::per_head && token < length) {
+        value = widen(gates.g[i], p.log_decay.values.dtype);
+        if (p.log_decay.form != GateForm::plain) value = raw_log_decay(p.log_decay, value, head, 0);
+      }
+      value = std::numbers::log2e_v<float> * (value < kVanishes ? kVanishes : value);
+      const float high = rintf(value * 0x1p10F) * 0x1p-10F;  // sums of these are exact
+      g[i] = {high, value - high};
+      sum = {sum.x + g[i].x, sum.y + g[i].y};
+      beta[token] = token < length ? head_gate_of(p.beta, gates.beta[i], 1) : 0;
+      lambda[token] = head_gate_of(p.lambda, gates.lambda[i], 0);
     }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int token = 2 * lane_id() + i;
-      const bool exists = token < chunk.length();
-      const float value = per_head && exists ? log_decay_of(p.log_decay, bits[i][0], head) : 0;
-      g[i] = std::numbers::log2e * (value < kVanishes ? kVanishes : value);
-      beta[token] = exists ? head_gate_of(p.beta, bits[i][1], 1) : 0;
-      lambda[token] = head_gate_of(p.lambda, bits[i][2], 0);
-      q_norm[token] = k_norm[token] = 0;
-    }
-    double sum = g[0] + g[1];
 #pragma unroll
     for (int step = 1; step < kWarp; step *= 2) {
-      const double before = __shfl_up_sync(kAllLanes, sum, step);
-      if (lane_id() >= step) sum += before;
+      const float high = __shfl_up_sync(kAllLanes, sum.x, step);
+      const float low = __shfl_up_sync(kAllLanes, sum.y, step);
+      if (lane_id() >= step) sum = {sum.x + high, sum.y + low};
     }
-    set_log_gamma(2 * lane_id(), sum - g[1]);
-    set_log_gamma(2 * lane_id() + 1, sum);
+#pragma unroll
+    for (int i = kPerLane - 1; i >= 0; --i) {
+      this->high[kPerLane * lane_id() + i] = sum.x;
+      this->low[kPerLane * lane_id() + i] = sum.y;
+      sum = {sum.x - g[i].x, sum.y - g[i].y};
+    }
   }
 
   /// Once the squares are summed: the factors of the rows, and the weights in `WyFactors`.
-  QDELTA_DEVICE void finish(const Problem& p, WyFactors& wy) {
-    constexpr int kLast = kChunk - 1;
+  template <class Wy>
+  QDELTA_DEVICE void finish(const Problem& p, Wy& wy) {
+    constexpr int kLast = kTokens - 1;
+    const float whole = this->gamma(kLast);
 #pragma unroll
-    for (int first = 0; first < kChunk; first += kWarp) {
+    for (int first = 0; first < kTokens; first += kWarp) {
       const int i = first + lane_id();
       const float q = p.l2norm ? inverse_norm(q_norm[i]) : 1;
       const float k = p.l2norm ? inverse_norm(k_norm[i]) : 1;
       // The rule's x is x_factor · (raw k, or the given x) + q_factor · (raw q).
       const float x_factor = p.x_kind == XKind::none ? 0 : (p.x_kind == XKind::given ? 1 : k);
       const float q_factor = lambda[i] * q;
+      const float out_factor = static_cast<float>(p.scale) * q;
+      const float write_factor = beta[i] * k;
+      const float from_start = this->gamma(i);
+      const float to_end = this->decay(kLast, i);
       q_norm[i] = q;
       k_norm[i] = k;
       from_x[i] = -x_factor;
       from_q[i] = -q_factor;
-      to_out[i] = static_cast<float>(p.scale) * q;
-      to_write[i] = beta[i] * k;
-      const float from_start = gamma(i);
+      to_out[i] = out_factor;
+      to_write[i] = write_factor;
       wy.x_weight[i] = from_start * x_factor;
       wy.q_weight[i] = from_start * q_factor;
-      wy.out_weight[i] = from_start * to_out[i];
-      wy.write_weight[i] = to_write[i] * decay(kLast, i);
+      wy.out_weight[i] = from_start * out_factor;
+      wy.write_weight[i] = write_factor * to_end;
     }
     if (p.decay == Decay::per_key) return;
-    const float whole = gamma(kLast);
-    const auto keys = static_cast<int>(round_up(p.shape.key_dim, kPanel));
+    const auto keys = Wy::kOneGamma ? 1 : static_cast<int>(round_up(p.shape.key_dim, kPanel));
 #pragma unroll 1
     for (int key = lane_id(); key < keys; key += kWarp) wy.gamma[key] = whole;
-  }
-
- private:
-  QDELTA_DEVICE void set_log_gamma(int token, double value) {
-    const auto rounded = static_cast<float>(value);
-    high[token] = rounded;
-    low[token] = static_cast<float>(value - rounded);
   }
 };
 

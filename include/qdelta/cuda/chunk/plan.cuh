@@ -19,6 +19,7 @@ struct Plan {
   int scans;          ///< that share a launch: 1 forward, 2 backward
   int member;         ///< of the group of query heads that read a state (GQA)
   bool keeps_states;  ///< only the last member writes states
+  bool fused;         ///< one kernel does both passes, and needs none of their workspace
 
   int wy_bytes;
   std::byte* wy_factors;  ///< [chunks, Hv]

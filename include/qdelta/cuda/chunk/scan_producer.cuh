@@ -1,6 +1,8 @@
 // The work of a block of the state scan, the stages of its pipeline, and its producer warp.
 #pragma once
 
+#include <array>
+
 #include "qdelta/cuda/chunk/plan.cuh"
 #include "qdelta/cuda/common/heads.cuh"
 #include "qdelta/cuda/tile/pipeline.cuh"
@@ -18,11 +20,52 @@ struct ScanConfig {
   int panels;              ///< of each state
   unsigned paired_states;  ///< the first states get blocks of two warpgroups
   Pipeline pipeline;
+  bool transposes;  ///< whether an input of the fused kernel has time innermost
 
   [[nodiscard]] QDELTA_INLINE unsigned pairs() const { return (panels + 1) / 2; }
   [[nodiscard]] QDELTA_INLINE unsigned paired_blocks() const { return paired_states * pairs(); }
-  [[nodiscard]] QDELTA_DEVICE int warpgroups(unsigned block) const {
+  [[nodiscard]] QDELTA_INLINE int warpgroups(unsigned block) const {
     return block < paired_blocks() ? 2 : 1;
+  }
+  [[nodiscard]] QDELTA_INLINE Index blocks(const Problem& p, const Plan& plan) const {
+    return paired_blocks() + (plan.segments.count * p.shape.value_heads - paired_states) * panels;
+  }
+
+  /// With `mixed`, some blocks may have two warpgroups and others one.
+  void pair_states(const Problem& p, const Plan& plan, const Capacity& gpu, bool mixed) {
+    const Index segments = plan.segments.count - (maps ? p.cu_seqlens ? 1 : p.shape.sequences : 0);
+    const Index paired =
+        plan_scan_blocks(gpu, plan.scans * segments * p.shape.value_heads, panels,
+                         ceil_div(min_of(plan.segments.tokens, p.shape.tokens), kChunk), mixed)
+            .paired;
+    const Index states = plan.segments.count * p.shape.value_heads;
+    paired_states = static_cast<unsigned>(mixed || paired == 0 ? paired : states);
+  }
+};
+
+/// All but the pairs and the pipeline.
+inline ScanConfig describe_scan(const Queue& queue, const Problem& p, const Plan& plan,
+                                const std::array<View, 3>& x_q_k, bool maps) {
+  const auto mapped = [&](const auto& tensor) {
+    return with_tensor_map(queue, p, tensor, static_cast<int>(plan.chunks.tokens));
+  };
+  return {.vectors = {mapped(x_q_k[0]), mapped(x_q_k[1]), mapped(x_q_k[2])},
+          .v = mapped(p.v),
+          .out = mapped(p.out),
+          .x_is_k = !p.x && p.decay != Decay::per_key,
+          .maps = maps,
+          .panels = plan.value_panels + (maps ? plan.key_panels : 0)};
+}
+
+/// The parameters of one scan.
+struct ScanCall {
+  Problem p;
+  Plan plan;
+  ScanConfig config;
+
+  [[nodiscard]] Grid grid() const {
+    return {plan.scans * config.blocks(p, plan), (1 + config.warpgroups(0)) * kWarpgroup,
+            config.pipeline.bytes()};
   }
 };
 
@@ -75,32 +118,38 @@ struct ScanJob {
   }
 };
 
-inline constexpr int kWyStageBytes = static_cast<int>(round_up(sizeof(WyFactors), 1024));
-
-/// A stage holds the WY factors; X and Q, panel by panel, so that they are one operand of 128 rows;
-/// K if that is not X; and a panel of V for each warpgroup.
-template <class T, int kPanels>
+/// A stage holds `Factors`; X and Q, panel by panel, so that they are one operand; K if that is not
+/// X; and a panel of V for each warpgroup.
+template <class T, int kPanels, class Factors = WyFactors>
 struct ScanStage : PipelineStage {
-  static constexpr int kTileBytes = kPanels * kPanelBytes;
+  static constexpr int kFactorBytes = static_cast<int>(round_up(sizeof(Factors), 1024));
+  static constexpr int kPanelStride = Factors::kTokens * kRowBytes;
+  static constexpr int kTileBytes = kPanels * kPanelStride;
   const ScanConfig& config;
 
   QDELTA_DEVICE explicit ScanStage(const ScanConfig& config)
       : PipelineStage{config.pipeline}, config(config) {}
 
-  [[nodiscard]] QDELTA_DEVICE WyFactors& wy() const {
-    return *reinterpret_cast<WyFactors*>(base());
-  }
+  [[nodiscard]] QDELTA_DEVICE Factors& wy() const { return *reinterpret_cast<Factors*>(base()); }
   [[nodiscard]] QDELTA_DEVICE Vectors<T> vectors() const {
-    std::byte* const x = base() + kWyStageBytes;
-    const Tile<T> own_k{x + 2 * kTileBytes, kPanelBytes};
-    const Tile<T> first{x, 2 * kPanelBytes};
-    return {first, {x + kPanelBytes, 2 * kPanelBytes}, config.x_is_k ? first : own_k};
+    std::byte* const x = base() + kFactorBytes;
+    const Tile<T> own_k{x + 2 * kTileBytes, kPanelStride};
+    const Tile<T> first{x, 2 * kPanelStride};
+    return {first, {x + kPanelStride, 2 * kPanelStride}, config.x_is_k ? first : own_k};
   }
   [[nodiscard]] QDELTA_DEVICE Tile<T> values(int warpgroup = 0) const {
-    return {base() + kWyStageBytes + (config.x_is_k ? 2 : 3) * kTileBytes +
-            warpgroup * kPanelBytes};
+    const int before = kFactorBytes + (config.x_is_k ? 2 : 3) * kTileBytes;
+    return {base() + before + warpgroup * kPanelStride, kPanelStride};
   }
 };
+
+/// The size of such a stage.
+template <class Factors>
+int stage_bytes(const Problem& p, int warpgroups) {
+  const int tiles = p.x || p.decay == Decay::per_key ? 3 : 2;
+  const Index panels = tiles * ceil_div(p.shape.key_dim, kPanel) + warpgroups;
+  return static_cast<int>(round_up(sizeof(Factors), 1024) + panels * Factors::kTokens * kRowBytes);
+}
 
 using ScanLoader = TileLoader<kWarpgroup>;
 

@@ -12,13 +12,13 @@ namespace qdelta::detail::gpu {
 using warpgroup::Over;
 
 /// A chunk in shared memory, as one warp sees it.
-template <class T>
+template <class T, class Wy = WyFactors>
 struct Operands {
   Vectors<T> vectors;
   Tile<T> values;  ///< V, which the step's results replace
   int column;      ///< the warp's first column in it
-  WyFactors& wy;
-  LowHalfOfT& t_low;
+  Wy& wy;
+  typename Wy::LowHalfOfT& t_low;
 
   /// The results for tokens [16 b, 16 b + 16).
   QDELTA_DEVICE void store(int b, const Fragment<T>& transposed) const {
@@ -69,7 +69,8 @@ struct StateColumns {
         columns(static_cast<int>(min_of(columns, kWarpColumns))) {}
 };
 
-template <class T, int kPanels>
+/// `kSpareRegisters` says whether there are enough for all of S rounded, and for loading ahead.
+template <class T, int kPanels, bool kSpareRegisters = (kPanels <= 2)>
 class StateFragment {
  public:
   /// Zeros, or columns [first, first + 16) of the identity.
@@ -102,6 +103,18 @@ class StateFragment {
     }
   }
 
+  /// Swaps element e of block b with `other(b, e)`.
+  template <class Other>
+  QDELTA_DEVICE void exchange(Other other) {
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) {
+      const Block taken = Block::of([&](int e) { return other(b, e); });
+#pragma unroll
+      for (int e = 0; e < 8; ++e) other(b, e) = state_[b][e];
+      state_[b] = taken;
+    }
+  }
+
   [[nodiscard]] QDELTA_DEVICE bool finite() const {
     float zero = 0;
 #pragma unroll
@@ -119,35 +132,38 @@ class StateFragment {
 
  protected:
   static constexpr int kBlocks = 4 * kPanels;
-  /// Whether there are registers to spare, for all of S rounded and for loading ahead.
-  static constexpr bool kSpareRegisters = kPanels <= 2;
-
-  QDELTA_DEVICE void decay(const WyFactors& wy, int b) {
-    state_[b] = state_[b] * Block::by_column(wy.gamma + 16 * b);
-  }
 
   /// Starts c = Sᵀ aᵀ, for the first `kRows` blocks of rows of a, and calls `overlap(b)` after each
   /// block of keys. With registers to spare it decays S too; else `decay_late` does.
-  template <int kRows, class Meanwhile>
-  QDELTA_DEVICE void start_read(Block (&c)[kRows], Tile<T> a, const WyFactors& wy,
-                                Meanwhile overlap) {
+  template <int kRows, class Wy, class Meanwhile>
+  QDELTA_DEVICE void start_read(Block (&c)[kRows], Tile<T> a, const Wy& wy,
+                                const PingPong& ping_pong, Meanwhile overlap) {
+    Fragment<T> rounded[kBlocks];
+#pragma unroll
+    for (int b = 0; b < kBlocks && kSpareRegisters; ++b) {
+      rounded[b] = Fragment<T>(state_[b]);
+      state_[b] = state_[b] * wy.gammas(b);
+    }
+    if (kSpareRegisters) warpgroup::fence(rounded, state_);
+    ping_pong.wait();
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
-      if (!kSpareRegisters && b > 2) warpgroup::wait<2>();
-      Fragment<T> s(state_[b]);
-      warpgroup::fence(s);
-      warpgroup::multiply<kRows, Over::columns>(c, s, a, 0, 16 * b, b > 0);
-      warpgroup::commit();
-      if (!kSpareRegisters) continue;
-      decay(wy, b);
-      warpgroup::fence_operand(state_[b]);
-      overlap(b);
+      if (!kSpareRegisters) {
+        if (b > 2) warpgroup::wait<2>();
+        rounded[b] = Fragment<T>(state_[b]);
+        warpgroup::fence(rounded[b]);
+      }
+      warpgroup::multiply<kRows, Over::columns>(c, rounded[b], a, 0, 16 * b, b > 0);
+      if (!kSpareRegisters || b == kBlocks - 1) warpgroup::commit();
+      if (kSpareRegisters) overlap(b);
     }
+    ping_pong.signal();
   }
 
-  QDELTA_DEVICE void decay_late(const WyFactors& wy) {
+  template <class Wy>
+  QDELTA_DEVICE void decay_late(const Wy& wy) {
 #pragma unroll
-    for (int b = 0; b < kBlocks && !kSpareRegisters; ++b) decay(wy, b);
+    for (int b = 0; b < kBlocks && !kSpareRegisters; ++b) state_[b] = state_[b] * wy.gammas(b);
     warpgroup::fence_operand(state_);
   }
 
@@ -160,6 +176,15 @@ class StateFragment {
       warpgroup::multiply<kWide, Over::rows>(state_ + first, a, vectors, 16 * b, 16 * first);
     }
     warpgroup::commit();
+  }
+
+  /// If S is rounded between the products of `start_read`, it needs new names. The assembler would
+  /// otherwise take it for an accumulator in use, and wait after each product.
+  QDELTA_DEVICE void finish_write() {
+    warpgroup::wait(state_);
+#pragma unroll
+    for (int i = 0; i < 8 * kBlocks && !kSpareRegisters; ++i)
+      state_[i / 8][i % 8] = ptx::renamed(state_[i / 8][i % 8]);
   }
 
   Block state_[kBlocks];  ///< Sᵀ, 16 keys to a block

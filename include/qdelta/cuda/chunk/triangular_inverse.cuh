@@ -1,4 +1,4 @@
-// T = (I + A)⁻¹ for a strictly lower 64 × 64 matrix A, by one warp: forward substitution within
+// T = (I + A)⁻¹ for a strictly lower matrix A, by one warp: forward substitution within
 // the 16 × 16 blocks on the diagonal, and then over blocks, all in f32 accuracy.
 #pragma once
 
@@ -36,9 +36,10 @@ QDELTA_DEVICE void multiply_add(Block& c, const Tf32Split& a, const Tf32Split& b
 }
 
 /// The diagonal blocks of −A in shared memory, which turn into those of T.
+template <int kSide>
 struct Diagonal {
   /// Rows and blocks are padded, so that the lanes' accesses fall into different banks.
-  alignas(16) float values[4][16 + 2][16 + 4];
+  alignas(16) float values[kSide][16 + 2][16 + 4];
 
   QDELTA_DEVICE void store(int b, const Block& block) {
 #pragma unroll
@@ -56,48 +57,55 @@ struct Diagonal {
         [&](int e) { return e / 2 == 1 ? 0 : values[b][Block::column(e)][Block::row(e)]; });
   }
 
-  /// Eight lanes to a block. Each has one column of the left half, and one of the right.
+  /// Each lane has one column of a block, or of four blocks one in each half.
   QDELTA_DEVICE void invert() {
-    auto& block = values[lane_id() / 8];
-    const int column = lane_id() % 8;
+    constexpr int kLanes = kWarp / kSide;  // to a block
+    auto& block = values[lane_id() / kLanes];
+    const int column = lane_id() % kLanes;
     float left[16], right[16];
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       left[i] = i == column ? 1.0F : 0.0F;
-      right[i] = i == column + 8 ? 1.0F : 0.0F;
+      right[i] = i == column + kLanes ? 1.0F : 0.0F;
 #pragma unroll
       for (int j = 0; j < i; ++j) {
         left[i] += block[i][j] * left[j];
-        if (j >= 8) right[i] += block[i][j] * right[j];
+        if (j >= kLanes) right[i] += block[i][j] * right[j];
       }
     }
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       block[i][column] = left[i];
-      if (i >= 8) block[i][column + 8] = right[i];
+      if (i >= kLanes) block[i][column + kLanes] = right[i];
     }
     __syncwarp();
   }
 };
 
-QDELTA_DEVICE void set_identity(Block (&blocks)[kLowerBlocks]) {
-  for_each_lower([&](int i, int j) {
-    blocks[lower(i, j)] =
-        Block::of([&](int e) { return i == j && Block::row(e) == Block::column(e) ? 1.0F : 0.0F; });
+/// T for A = 0. A product that overflowed still reaches it, and so the state, where it is noticed.
+template <int kSide>
+QDELTA_DEVICE void set_identity(Block (&blocks)[lower(kSide, 0)]) {
+  for_each_lower<kSide>([&](int i, int j) {
+    Block& block = blocks[lower(i, j)];
+    block = Block::of([&](int e) {
+      if (j < i || Block::column(e) < Block::row(e)) return 0 * block[e];
+      return Block::row(e) == Block::column(e) ? 1.0F : 0.0F;
+    });
   });
 }
 
 /// Replaces each block of −A by the transpose of that of T, a row of blocks at a time:
 /// T_ij = T_ii Σ_{j≤m<i} (−A_im) T_mj. Transposed, every operand is as the lanes already hold it.
-QDELTA_DEVICE void substitute(Block (&blocks)[kLowerBlocks], Diagonal& diagonal) {
+template <int kSide>
+QDELTA_DEVICE void substitute(Block (&blocks)[lower(kSide, 0)], Diagonal<kSide>& diagonal) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) diagonal.store(i, blocks[lower(i, i)]);
+  for (int i = 0; i < kSide; ++i) diagonal.store(i, blocks[lower(i, i)]);
   diagonal.invert();
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    Block sums[3] = {};
+  for (int i = 0; i < kSide; ++i) {
+    Block sums[kSide - 1] = {};
 #pragma unroll
     for (int m = 0; m < i; ++m) {
       const Tf32Split a(blocks[lower(i, m)]);

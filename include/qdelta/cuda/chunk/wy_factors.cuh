@@ -1,9 +1,26 @@
-// A chunk's WY (UT) factors, as the first pass stores them for the state scan.
+// A chunk's WY (UT) factors, as they are stored for the state scan.
 #pragma once
 
 #include "qdelta/cuda/tile/shared_tile.cuh"
 
 namespace qdelta::detail::gpu {
+
+/// Of a chunk's 16 × 16 blocks, those on or below the diagonal are numbered row by row.
+QDELTA_INLINE constexpr int lower(int block_row, int block_column) {
+  return block_row * (block_row + 1) / 2 + block_column;
+}
+/// How many of them a chunk of the two-pass kernels has.
+inline constexpr int kLowerBlocks = lower(kChunk / 16, 0);
+
+/// Calls `visit(block row, block column)` for each of them.
+template <int kSide = kChunk / 16, class Visit>
+QDELTA_DEVICE void for_each_lower(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < kSide; ++i) {
+#pragma unroll
+    for (int j = 0; j <= i; ++j) visit(i, j);
+  }
+}
 
 /// The part of a chunk's equations that does not depend on the state. With raw x, q and k as rows,
 ///
@@ -12,22 +29,44 @@ namespace qdelta::detail::gpu {
 ///
 /// β counts as part of the key that writes, so U is Z without it, and T = (I + A)⁻¹ with
 /// A_ij = β_j x_iᵀ D_ij k_j. β, norms, λ, the scale and a head's decay are in T, P and the weights.
-struct WyFactors {
-  std::byte triangles[96 * kRowBytes];  ///< T and P as a tile: see `Triangle`
-  float x_weight[kChunk];
-  float q_weight[kChunk];
-  float out_weight[kChunk];
-  float write_weight[kChunk];
-  int has_t_low;                       ///< whether this chunk's `LowHalfOfT` was stored
-  alignas(128) float gamma[kMaxKeys];  ///< the decay over the chunk; stored for K keys
+/// `kGammas` is the most keys that have a decay of their own, or 1 if all share one.
+template <int kChunkTokens, int kGammas>
+struct BasicWyFactors {
+  static constexpr int kTokens = kChunkTokens;
+  static constexpr int kSide = kTokens / 16;  ///< of T and P, in blocks
+  static constexpr bool kOneGamma = kGammas == 1;
+
+  /// The low half of T, which rounding it to 16 bits loses, as each lane's fragments.
+  struct LowHalfOfT {
+    uint4 blocks[lower(kSide, 0)][kWarp];
+  };
+
+  std::byte triangles[(2 * kTokens - 32) * kRowBytes];  ///< T and P as a tile: see `Triangle`
+  float x_weight[kTokens];
+  float q_weight[kTokens];
+  float out_weight[kTokens];
+  float write_weight[kTokens];
+  int has_t_low;  ///< whether this chunk's `LowHalfOfT` was stored
+  alignas(kTokens == kChunk
+              ? 128
+              : 16) float gamma[kGammas];  ///< the decay over the chunk; stored for K keys
+
+  /// Of keys [16 b, 16 b + 16), repeated in each row.
+  [[nodiscard]] QDELTA_DEVICE Block gammas(int b) const {
+    if constexpr (kOneGamma) return Block::of([&](int) { return gamma[0]; });
+    return Block::by_column(gamma + 16 * b);
+  }
 };
+using WyFactors = BasicWyFactors<kChunk, kMaxKeys>;
+using LowHalfOfT = WyFactors::LowHalfOfT;
 
 /// The gates and norms of a chunk's tokens. γ_i is the decay from its start through token i.
-struct alignas(16) ChunkScalars {
-  /// log₂ γ_i as the sum of two floats, so that a difference is accurate after any g.
-  float high[kChunk], low[kChunk];
-  float beta[kChunk], lambda[kChunk];
-  float q_norm[kChunk], k_norm[kChunk];  ///< what normalises q and k
+template <int kTokens>
+struct alignas(16) BasicChunkScalars {
+  /// log₂ γ_i as a multiple of 2⁻¹⁰ and a rest, so that a difference is accurate after any g.
+  float high[kTokens], low[kTokens];
+  float beta[kTokens], lambda[kTokens];
+  float q_norm[kTokens], k_norm[kTokens];  ///< what normalises q and k
 
   [[nodiscard]] QDELTA_DEVICE float gamma(int i) const { return ptx::exp2(high[i] + low[i]); }
   /// D_ij = γ_i / γ_j
@@ -42,6 +81,7 @@ struct alignas(16) ChunkScalars {
     return Block::of([&](int e) { return ptx::exp2(difference(high, e) + difference(low, e)); });
   }
 };
+using ChunkScalars = BasicChunkScalars<kChunk>;
 
 /// Where a block of T or P lies in `WyFactors::triangles`. The upper right quarters are left out.
 enum class Triangle : int { t, p };
@@ -51,27 +91,6 @@ QDELTA_DEVICE constexpr int triangle_row(Triangle which, int block_row) {
 QDELTA_DEVICE constexpr int triangle_column(Triangle which, int block_row, int block_column) {
   return 16 * block_column + (block_row < 2 ? 32 * static_cast<int>(which) : 0);
 }
-
-/// Of a chunk's 4 × 4 blocks, those on or below the diagonal are numbered row by row.
-inline constexpr int kLowerBlocks = 10;
-QDELTA_DEVICE constexpr int lower(int block_row, int block_column) {
-  return block_row * (block_row + 1) / 2 + block_column;
-}
-
-/// Calls `visit(block row, block column)` for each of them.
-template <class Visit>
-QDELTA_DEVICE void for_each_lower(Visit visit) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-#pragma unroll
-    for (int j = 0; j <= i; ++j) visit(i, j);
-  }
-}
-
-/// The low half of T, which rounding it to 16 bits loses, as each lane's fragments.
-struct LowHalfOfT {
-  uint4 blocks[kLowerBlocks][kWarp];
-};
 
 /// x_iᵀ D_ij k_j and q_iᵀ D_ij k_j with per-key decay, as each lane's blocks, and the squared
 /// norms.

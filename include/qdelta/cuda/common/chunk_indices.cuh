@@ -14,6 +14,18 @@ struct ChunkIndex {
   int first_chunk;  ///< the number of the sequence's first chunk among all
 };
 
+/// Hands out the entries of a table to the blocks of a persistent kernel. It is zero between
+/// kernels.
+struct WorkCounter {
+  unsigned taken, blocks_finished;
+
+  /// Each block starts with the entry of its own number.
+  QDELTA_DEVICE unsigned next() { return gridDim.x + atomicAdd(&taken, 1); }
+  QDELTA_DEVICE void finish() {
+    if (atomicInc(&blocks_finished, gridDim.x - 1) == gridDim.x - 1) taken = 0;
+  }
+};
+
 /// The chunks, or the segments, of all sequences. A sequence is cut into periods, and each period
 /// into parts. A period has several only where snapshots fall between multiples of a chunk.
 struct ChunkIndices {
@@ -22,8 +34,9 @@ struct ChunkIndices {
   unsigned per_period;  ///< parts
   unsigned per_row;     ///< parts in a row of the batch
   unsigned chunks_per_row;
-  Index count;        ///< for packed sequences, an upper bound
-  ChunkIndex* table;  ///< for packed sequences
+  Index count;           ///< for packed sequences, an upper bound
+  ChunkIndex* table;     ///< for packed sequences
+  WorkCounter* counter;  ///< of that table
 
   [[nodiscard]] QDELTA_DEVICE ChunkIndex at(const Problem& p, unsigned number) const {
     if (p.cu_seqlens) return table[number];
@@ -63,6 +76,7 @@ inline ChunkIndices take_chunk_indices(Arena& arena, const Problem& p, Index tok
   const Index sequences = shortest > 0 ? min_of(s.sequences, s.tokens / shortest) : s.sequences;
   indices.count = max_of(s.tokens * indices.per_period - 1, 0) / period + sequences;
   indices.table = arena.take<ChunkIndex>(indices.count);
+  indices.counter = arena.take<WorkCounter>(1);
   return indices;
 }
 
@@ -94,31 +108,48 @@ struct ChunkJob {
   }
 };
 
-/// Fills the tables for packed sequences, whose lengths only the device knows. It takes one block,
-/// and lists the sequences in any order.
+/// Fills the tables for packed sequences, whose lengths only the device knows. It takes one block.
+/// The segments of long sequences come first, so that short ones even out the end of a kernel.
 template <int kThreads>
 __global__ void __launch_bounds__(kThreads)
     chunk_indices_kernel(const __grid_constant__ Problem p, Index shortest, ChunkIndices all_chunks,
                          ChunkIndices all_segments) {
-  __shared__ unsigned long long chunks_listed, segments_listed;
+  constexpr int kClasses = 4 * 32;  // of length, four to each power of two
+  __shared__ unsigned long long chunks_listed;
+  __shared__ unsigned in_class[kClasses], listed_in_class[kClasses];
+  const auto for_each_chunked = [&](auto visit) {
+    for (auto n = static_cast<int>(threadIdx.x); n < p.shape.sequences; n += kThreads) {
+      if (!Routing{shortest}.chunked(p, n)) continue;
+      const Index length = p.sequence(n).length();
+      const auto size_class = static_cast<int>(4 * __log2f(static_cast<float>(length + 1)));
+      visit(n, size_class, all_chunks.count_in(length), all_segments.count_in(max_of(length, 1)));
+    }
+  };
+  if (threadIdx.x < kClasses) in_class[threadIdx.x] = 0;
   ptx::wait_for_previous_grid();
-  if (threadIdx.x == 0) chunks_listed = segments_listed = 0;
+  if (threadIdx.x == 0) chunks_listed = 0, *all_segments.counter = {};
   for (Index i = threadIdx.x; i < all_chunks.count; i += kThreads) all_chunks.table[i] = {-1};
   for (Index i = threadIdx.x; i < all_segments.count; i += kThreads) all_segments.table[i] = {-1};
   __syncthreads();
-  for (auto n = static_cast<int>(threadIdx.x); n < p.shape.sequences; n += kThreads) {
-    if (!Routing{shortest}.chunked(p, n)) continue;
-    const Index length = p.sequence(n).length();
-    const Index chunks = all_chunks.count_in(length);
-    const Index segments = all_segments.count_in(max_of(length, 1));
+  for_each_chunked(
+      [&](int, int size_class, int, int segments) { atomicAdd(&in_class[size_class], segments); });
+  __syncthreads();
+  if (threadIdx.x < kClasses) {
+    unsigned longer = 0;
+#pragma unroll 32
+    for (unsigned c = 0; c < kClasses; ++c) longer += c > threadIdx.x ? in_class[c] : 0;
+    listed_in_class[threadIdx.x] = longer;
+  }
+  __syncthreads();
+  for_each_chunked([&](int n, int size_class, int chunks, int segments) {
     const auto chunk = static_cast<Index>(atomicAdd(&chunks_listed, chunks));
-    const auto segment = static_cast<Index>(atomicAdd(&segments_listed, segments));
+    const Index segment = atomicAdd(&listed_in_class[size_class], segments);
     // Only bounds that go backwards can give more than there is room for.
-    if (chunk + chunks > all_chunks.count || segment + segments > all_segments.count) continue;
+    if (chunk + chunks > all_chunks.count || segment + segments > all_segments.count) return;
     const auto first = static_cast<int>(chunk);
     for (int i = 0; i < chunks; ++i) all_chunks.table[chunk + i] = {n, i, first};
     for (int i = 0; i < segments; ++i) all_segments.table[segment + i] = {n, i, first};
-  }
+  });
 }
 
 inline void launch_chunk_indices(const Queue& queue, const Problem& p, Index shortest,

@@ -24,18 +24,22 @@ QDELTA_DEVICE float head_gate_from(GateForm form, float stored, float ceiling) {
   return form == GateForm::plain ? stored : __fdividef(ceiling, 1 + __expf(-stored));
 }
 
-/// Out of line, because it is long and kernels want it in many places.
-inline __device__ __noinline__ float raw_log_decay(const Gate& gate, float stored, int head,
-                                                   int key) {
+/// `log_decay_from`, with the parameters of a head and a key.
+QDELTA_DEVICE float raw_log_decay(const Gate& gate, float stored, int head, int key) {
   const float a_log = gate.a_log ? read(gate.a_log, gate.a_log.offset(head)) : 0;
   const float dt_bias = gate.dt_bias ? read(gate.dt_bias, gate.dt_bias.offset(head, key)) : 0;
   return log_decay_from(gate.form, stored, a_log, dt_bias, static_cast<float>(gate.lower_bound));
+}
+/// It is long, and some kernels want it in many places.
+inline __device__ __noinline__ float raw_log_decay_out_of_line(const Gate& gate, float stored,
+                                                               int head, int key) {
+  return raw_log_decay(gate, stored, head, key);
 }
 
 /// `Gate::at` in f32, for a fetched g.
 QDELTA_DEVICE float log_decay_of(const Gate& gate, Bits bits, int head, int key = 0) {
   const float stored = widen(bits, gate.values.dtype);
-  return gate.form == GateForm::plain ? stored : raw_log_decay(gate, stored, head, key);
+  return gate.form == GateForm::plain ? stored : raw_log_decay_out_of_line(gate, stored, head, key);
 }
 
 /// The same for β or λ.

@@ -115,8 +115,11 @@ BasicView<Void> aligned(const Problem& p, const BasicView<Void>& tensor, Arena& 
   return take_tensor(arena, tensor.shape, tensor.dtype);
 }
 
-inline Problem with_aligned_rows(Problem p, Arena& arena) {
-  for (View* input : {&p.q, &p.k, &p.v, &p.x}) *input = aligned(p, *input, arena);
+/// A kernel that `transposes` takes inputs with time innermost as they are.
+inline Problem with_aligned_rows(Problem p, Arena& arena, bool transposes = false) {
+  for (View* input : {&p.q, &p.k, &p.v, &p.x}) {
+    if (!transposes || !loads_transposed(p, *input)) *input = aligned(p, *input, arena);
+  }
   p.out = aligned(p, p.out, arena);
   return p;
 }

@@ -31,6 +31,10 @@ struct Block {
     return block;
   }
 
+  QDELTA_DEVICE static Block filled(float value) {
+    return of([&](int) { return value; });
+  }
+
   /// Sixteen numbers, repeated in each row.
   QDELTA_DEVICE static Block by_column(const float* numbers) {
     const float2 left = *reinterpret_cast<const float2*>(numbers + column(0));
@@ -81,6 +85,9 @@ struct Block {
     if (lane_id() < 16) numbers[column(0) + lane_id() / 4 % 2 + (lane_id() & 8)] = sum;
   }
 
+  [[nodiscard]] QDELTA_DEVICE Block exp2() const {
+    return of([&](int e) { return ptx::exp2(values[e]); });
+  }
   QDELTA_DEVICE Block operator+(const Block& other) const {
     return of([&](int e) { return values[e] + other[e]; });
   }

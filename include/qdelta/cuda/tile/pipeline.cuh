@@ -24,13 +24,14 @@ struct Pipeline {
   int stage_bytes;
 
   /// With as many stages as fit, which may be none.
-  static Pipeline within(int shared_bytes, int stage_bytes) {
+  static Pipeline within(int shared_bytes, int stage_bytes, int most = kMaxStages) {
     const Index stages = max_of(shared_bytes, 0) / (stage_bytes + kBarrierBytes);
-    return {static_cast<int>(min_of(stages, kMaxStages)), stage_bytes};
+    return {static_cast<int>(min_of(stages, most)), stage_bytes};
   }
   [[nodiscard]] QDELTA_INLINE int bytes() const { return stages * (stage_bytes + kBarrierBytes); }
+  [[nodiscard]] QDELTA_INLINE int all_stages() const { return stages * stage_bytes; }
   /// Where a tile may follow it.
-  [[nodiscard]] QDELTA_INLINE int end() const { return stages * stage_bytes + 1024; }
+  [[nodiscard]] QDELTA_INLINE int end() const { return all_stages() + 1024; }
 };
 
 /// A stage, and the phase of its barriers, which flips each time around the buffer.
@@ -39,9 +40,11 @@ struct PipelineStage {
   int index = 0;
   int phase = 0;
 
-  QDELTA_DEVICE void advance() {
-    if (++index < pipeline.stages) return;
-    index = 0;
+  /// By no more than the number of stages.
+  QDELTA_DEVICE void advance(int steps = 1) {
+    index += steps;
+    if (index < pipeline.stages) return;
+    index -= pipeline.stages;
     phase ^= 1;
   }
 
@@ -49,8 +52,7 @@ struct PipelineStage {
     return shared_memory() + index * pipeline.stage_bytes;
   }
   [[nodiscard]] QDELTA_DEVICE StageBarriers& barriers() const {
-    return reinterpret_cast<StageBarriers*>(shared_memory() +
-                                            pipeline.stages * pipeline.stage_bytes)[index];
+    return reinterpret_cast<StageBarriers*>(shared_memory() + pipeline.all_stages())[index];
   }
 };
 

@@ -9,8 +9,8 @@ namespace qdelta::detail::gpu {
 inline constexpr int kRowBytes = 2 * kPanel;
 inline constexpr int kPanelBytes = kChunk * kRowBytes;
 
-/// 64 rows of 16-bit numbers in shared memory, in panels of 64 columns. The 16-byte vectors of a
-/// row are permuted by TMA's 128-byte swizzle, which avoids bank conflicts.
+/// A chunk's rows of 16-bit numbers in shared memory, in panels of 64 columns. The 16-byte vectors
+/// of a row are permuted by TMA's 128-byte swizzle, which avoids bank conflicts.
 template <class T>
 struct Tile {
   std::byte* base;
@@ -63,6 +63,24 @@ struct Tile {
     } else {
       store(row, column, fragment.transposed());
     }
+  }
+
+  /// By one warp, in place. The panel has arrived as 64 runs of 32 tokens, one for each column, in
+  /// TMA's 64-byte swizzle.
+  QDELTA_DEVICE void transpose_panel(int panel) const {
+    constexpr int kRunBytes = 64;
+    const int run = lane_id() % 8 + lane_id() / 16 * 8;
+    const int within = (run * kRunBytes + 2 * (lane_id() & 8)) ^ (run / 2 % 4 * 16);
+    Fragment<T> blocks[8];
+#pragma unroll
+    for (int b = 0; b < 8; ++b) {
+      ptx::ldmatrix_trans(blocks[b].words, base + panel * panel_stride + b / 2 * 16 * kRunBytes +
+                                               (within ^ (b % 2 * 32)));
+    }
+    __syncwarp();
+#pragma unroll
+    for (int b = 0; b < 8; ++b) store(b % 2 * 16, panel * kPanel + b / 2 * 16, blocks[b]);
+    __syncwarp();
   }
 
  private:

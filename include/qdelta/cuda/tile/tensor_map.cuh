@@ -31,9 +31,24 @@ inline bool can_window(const View& tensor) {
   return tensor.shape[0] == 1 || tensor.strides[0] == tensor.shape[1] * tensor.strides[1];
 }
 
-inline CUtensorMap encode_tensor_map(const View& tensor, bool windowed) {
+/// Of five axes, with their steps in bytes. TMA moves a `box` at a time.
+inline CUtensorMap encode_tensor_map(CUtensorMapDataType type, CUtensorMapSwizzle swizzle,
+                                     const void* data, const cuuint64_t (&sizes)[5],
+                                     const cuuint64_t (&steps)[4], const cuuint32_t (&box)[5]) {
   static auto* const encode =
       driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  const cuuint32_t every[] = {1, 1, 1, 1, 1};
+  CUtensorMap map{};
+  check_driver(encode(&map, type, 5, const_cast<void*>(data), sizes, steps, box, every,
+                      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+               "describe a tensor to TMA");
+  return map;
+}
+
+/// A row of the box is a panel wide, or half as wide.
+inline CUtensorMap encode_tensor_map(const View& tensor, bool windowed, int rows,
+                                     int columns = kPanel) {
   const auto size = [&](int axis) { return static_cast<cuuint64_t>(tensor.shape[axis]); };
   const auto step = [&](int axis) {
     return static_cast<cuuint64_t>(size(axis) > 1 ? 2 * tensor.strides[axis] : 16);
@@ -42,15 +57,10 @@ inline CUtensorMap encode_tensor_map(const View& tensor, bool windowed) {
                               windowed ? size(0) * size(1) + 1 : size(0),
                               windowed ? kWindow + 1U : 1U};
   const cuuint64_t steps[] = {step(1), step(2), step(windowed ? 1 : 0), (1ULL << 34) - step(1)};
-  const cuuint32_t box[] = {kPanel, kChunk, 1, 1, 1};
-  const cuuint32_t every[] = {1, 1, 1, 1, 1};
-  CUtensorMap map{};
-  check_driver(
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<void*>(tensor.data), sizes, steps,
-             box, every, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-      "describe a tensor to TMA");
-  return map;
+  const auto swizzle = columns == kPanel ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+  return encode_tensor_map(
+      CU_TENSOR_MAP_DATA_TYPE_UINT16, swizzle, tensor.data, sizes, steps,
+      {static_cast<cuuint32_t>(columns), static_cast<cuuint32_t>(rows), 1, 1, 1});
 }
 
 inline bool snapshots_between_chunks(const Problem& p, Index chunk = kChunk) {
@@ -60,20 +70,33 @@ inline bool snapshots_between_chunks(const Problem& p, Index chunk = kChunk) {
 /// Whether a chunk of this call can end before its row of the batch does.
 inline bool needs_window(const Problem& p) { return p.cu_seqlens || snapshots_between_chunks(p); }
 
+/// Whether TMA can move a tensor only along time, and so delivers each panel transposed.
+inline bool loads_transposed(const Problem& p, const View& tensor) {
+  return tensor && !needs_window(p) && !has_aligned_rows(tensor) &&
+         has_aligned_rows(tensor.transposed(1, 3));
+}
+
 /// A tensor, as a tensor map for TMA and as a view for cp.async.
 template <class Void>
 struct TmaTensor {
   CUtensorMap map;
   BasicView<Void> view;
   bool windowed;
+  bool transposed;  ///< for the fused kernel's inputs alone
+  int rows;         ///< that TMA moves at a time
 };
 
 template <class Void>
-TmaTensor<Void> with_tensor_map(const Queue& queue, const Problem& p,
-                                const BasicView<Void>& tensor) {
+TmaTensor<Void> with_tensor_map(const Queue& queue, const Problem& p, const BasicView<Void>& tensor,
+                                int rows = kChunk) {
+  if (loads_transposed(p, tensor)) {
+    return {encode_tensor_map(tensor.transposed(1, 3), false, kPanel, rows), tensor, false, true,
+            rows};
+  }
   const bool windowed = needs_window(p);
-  return {queue.architecture.tma && tensor ? encode_tensor_map(tensor, windowed) : CUtensorMap{},
-          tensor, windowed};
+  return {
+      queue.architecture.tma && tensor ? encode_tensor_map(tensor, windowed, rows) : CUtensorMap{},
+      tensor, windowed, false, rows};
 }
 
 struct TmaVectors {

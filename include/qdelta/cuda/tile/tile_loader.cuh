@@ -59,12 +59,16 @@ class TmaLoader {
 
   QDELTA_DEVICE explicit TmaLoader(ptx::Mbarrier& full) : full_(full) {}
 
-  template <class T>
+  /// With `kEitherWay`, the panels may arrive transposed, and are then for `Tile::transpose_panel`.
+  template <bool kEitherWay = false, class T>
   QDELTA_DEVICE void load(Tile<T> tile, const TmaTensor<const void>& from,
                           const TileCoordinates& where) {
-    for_each_box(tile, from, where,
-                 [&](void* to, const auto& at) { ptx::tma_load(to, from.map, at, full_); });
-    bytes_ += where.panels * kPanelBytes;
+    for_each_box(tile, from, where, [&](void* to, const auto& at) {
+      const bool swap = kEitherWay && from.transposed;
+      ptx::tma_load(to, from.map, {swap ? at[1] : at[0], swap ? at[0] : at[1], at[2], at[3], at[4]},
+                    full_);
+    });
+    bytes_ += where.panels * from.rows * kRowBytes;
   }
   QDELTA_DEVICE void load(void* to, const void* from, int bytes) {
     ptx::tma_load_bytes(to, from, bytes, full_);

@@ -1,0 +1,174 @@
+// The fused kernel: a state scan whose block builds the WY factors itself, so that they never reach
+// device memory. Its first warpgroup loads and stores, the second builds, and the others consume.
+#pragma once
+
+#include "qdelta/cuda/chunk/fused_builder.cuh"
+#include "qdelta/cuda/chunk/fused_producers.cuh"
+#include "qdelta/cuda/chunk/state_scan.cuh"
+
+namespace qdelta::detail::gpu {
+
+/// Of each thread in a role. They add up to what a block of four warpgroups has.
+struct RoleRegisters {
+  int mover, builder, consumer;
+};
+template <bool kPerKey>
+inline constexpr RoleRegisters kRoleRegisters =
+    kPerKey ? RoleRegisters{40, 184, 144} : RoleRegisters{40, 136, 168};
+
+/// What follows the stages and the state buffers in shared memory.
+struct FusedStorage {
+  FusedJob jobs[kJobsInFlight];
+  ptx::Mbarrier state_loaded[8];  ///< for each consumer warp
+};
+
+template <class T, int kPanels, bool kPerKey>
+QDELTA_DEVICE void consume_jobs(const ScanCall& call, const StateBuffers& buffers,
+                                FusedStorage& storage, int warp) {
+  using Step = ForwardStep<T, kPanels, false, FusedFactors<kPerKey>, !kPerKey>;
+  const ScanConfig& config = call.config;
+  const auto states_of = [&](int job) {
+    return JobStates<Step>(call.p, call.plan, config, storage.jobs[job], warp);
+  };
+  const PingPong ping_pong{config.paired_states > 0, warp / 4};
+  const bool buffered = !kPerKey && buffers.blocks > 0;
+  StateBuffer buffer(buffers, shared_memory() + config.pipeline.all_stages() + buffers.bytes(warp),
+                     storage.state_loaded[warp]);
+  FusedStage<T, kPanels, kPerKey> stage(config);
+  Step state;
+  // The assembler overlaps the products only in a loop that it knows the warp to run together.
+  const auto scan_chunks = [&](int count) {
+    for (; count > 0; --count, stage.advance()) {
+      FusedFactors<kPerKey>& wy = stage.wy();
+      wy.built.wait(stage.phase);
+      state.step({stage.vectors(), stage.values(warp / 4), kWarpColumns * (warp % 4), wy, wy.t_low},
+                 ping_pong);
+      wy.consumed.arrive();
+    }
+  };
+  const auto fetch_next = [&](int lead) {
+    auto ahead = stage;
+    ahead.advance(lead);
+    if (const int job = announced_job(ahead); job >= 0)
+      buffer.fetch(states_of(job).initial_columns());
+    __syncwarp();
+  };
+  bool has_state = false;
+  ping_pong.start();
+  for (int job = announced_job(stage); job >= 0; job = announced_job(stage)) {
+    const JobStates<Step> states = states_of(job);
+    if (!has_state) state = states.initial();
+    const int chunks = warp_uniform(storage.jobs[job].chunks);
+    const int lead = min(chunks, kStateFetchLead);
+    int until_fetch = chunks - lead;
+    states.scan(state, [&](int count) {
+      for (count = warp_uniform(count); count > 0;) {
+        if (buffered && until_fetch == 0) fetch_next(lead);
+        const int run = warp_uniform(buffered && until_fetch > 0 ? min(count, until_fetch) : count);
+        scan_chunks(run);
+        count -= run;
+        until_fetch -= run;
+      }
+    });
+    if (buffered) {
+      has_state = buffer.exchange(state, states.finish(state));
+    } else {
+      states.store_final(state);
+    }
+  }
+  ping_pong.drain();
+  if (buffered) StateBuffer::wait_for_store();
+}
+
+template <class T, int kPanels, bool kPerKey>
+QDELTA_DEVICE void fused_scan(const ScanCall& call, const StateBuffers& buffers) {
+  constexpr RoleRegisters kRegisters = kRoleRegisters<kPerKey>;
+  const ScanConfig& config = call.config;
+  using Factors = FusedFactors<kPerKey>;
+  auto& storage = *reinterpret_cast<FusedStorage*>(shared_memory() + config.pipeline.all_stages() +
+                                                   buffers.bytes(4 * config.warpgroups(0)));
+  FusedJob* const jobs = storage.jobs;
+  if (threadIdx.x < 8) {
+    storage.state_loaded[threadIdx.x].init(1);
+    ptx::fence_async_proxy();
+  }
+  FusedStage<T, kPanels, kPerKey> stage(config);
+  if (threadIdx.x < config.pipeline.stages) {
+    FusedStage<T, kPanels, kPerKey> own(config);
+    own.index = static_cast<int>(threadIdx.x);
+    own.wy().init_barriers(4 * config.warpgroups(0));
+  }
+  __syncthreads();
+  ptx::wait_for_previous_grid();
+  const int warp = warp_uniform(threadIdx.x / kWarp);
+  if (warp < 4) {
+    ptx::setmaxnreg<kRegisters.mover>();
+    if (warp < kGateWarps) {
+      take_turns<kGateWarps, &Factors::loaded>(
+          stage, warp, [&] { load_gates(call, jobs, stage.wy(), buffers.blocks == 0); });
+    } else if (warp == kGateWarps) {
+      take_turns<1, &Factors::stored>(
+          stage, 0, [&] { store_outputs<T, kPanels, kPerKey>(config, jobs, stage); });
+    } else if (ptx::elect_one()) {
+      load_jobs<T, kPanels, kPerKey>(call, jobs);
+    }
+  } else if (warp < 4 + kBuilderWarps) {
+    ptx::setmaxnreg<kRegisters.builder>();
+    take_turns<kBuilderWarps, &Factors::built>(
+        stage, warp - 4, [&] { build_factors<T, kPanels, kPerKey>(call.p, stage); });
+  } else {
+    ptx::setmaxnreg<kRegisters.consumer>();
+    consume_jobs<T, kPanels, kPerKey>(call, buffers, storage, warp - 8);
+  }
+}
+
+template <class T, int kPanels, bool kPerKey>
+__global__ void __launch_bounds__(4 * kWarpgroup, 1)
+    fused_scan_kernel(const __grid_constant__ ScanCall call,
+                      const __grid_constant__ StateBuffers buffers) {
+  if constexpr (kTarget.fused_scan) fused_scan<T, kPanels, kPerKey>(call, buffers);
+}
+
+/// The shared memory after the stages.
+inline int fused_storage_bytes(int warpgroups, const StateBuffers& buffers) {
+  return buffers.bytes(4 * warpgroups) + static_cast<int>(sizeof(FusedStorage));
+}
+
+inline Pipeline fused_pipeline(const Gpu& gpu, const Problem& p, int warpgroups,
+                               const StateBuffers& buffers) {
+  const int room = gpu.shared_bytes - fused_storage_bytes(warpgroups, buffers);
+  return p.decay == Decay::per_key
+             ? Pipeline::within(room, stage_bytes<FusedFactors<true>>(p, warpgroups),
+                                kMaxFusedPerKeyStages)
+             : Pipeline::within(room, stage_bytes<FusedFactors<false>>(p, warpgroups),
+                                kMaxFusedStages);
+}
+
+inline Capacity fused_capacity(const Queue& queue, const Problem& p) {
+  return {queue.gpu.multiprocessors, 2,
+          p.decay == Decay::per_key ? kFusedPerKeyCosts : kFusedCosts};
+}
+
+template <class T>
+void launch_fused_scan(const Queue& queue, const Problem& p, const Plan& plan, bool maps) {
+  constexpr void (*kKernels[2][2])(ScanCall, StateBuffers) = {
+      {fused_scan_kernel<T, 1, false>, fused_scan_kernel<T, 2, false>},
+      {fused_scan_kernel<T, 1, true>, fused_scan_kernel<T, 2, true>}};
+  const bool per_key = p.decay == Decay::per_key;
+  ScanCall call{p, plan, describe_scan(queue, p, plan, {p.x, p.q, p.k}, maps)};
+  ScanConfig& config = call.config;
+  config.pair_states(p, plan, fused_capacity(queue, p), false);
+  config.transposes = config.vectors.x.transposed || config.vectors.q.transposed ||
+                      config.vectors.k.transposed || config.v.transposed;
+  const int warpgroups = config.warpgroups(0);
+  const bool is_short = p.shape.batch * p.shape.tokens <= kMaxBufferedTokens * p.shape.sequences;
+  StateBuffers buffers = is_short && !per_key ? describe_state_buffers(p, plan) : StateBuffers{};
+  if (fused_pipeline(queue.gpu, p, warpgroups, buffers).stages < kMinFusedStages) buffers = {};
+  config.pipeline = fused_pipeline(queue.gpu, p, warpgroups, buffers);
+  launch(queue, kKernels[per_key][plan.key_panels - 1],
+         {min_of(config.blocks(p, plan), queue.gpu.multiprocessors), (2 + warpgroups) * kWarpgroup,
+          config.pipeline.all_stages() + fused_storage_bytes(warpgroups, buffers)},
+         call, buffers);
+}
+
+}  // namespace qdelta::detail::gpu

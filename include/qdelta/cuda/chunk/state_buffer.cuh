@@ -1,0 +1,128 @@
+// With short sequences, moving the states takes as long as scanning the chunks. Each consumer warp
+// of the fused kernel then has a buffer in shared memory, and TMA moves its columns of S between
+// that and the pools while it computes.
+#pragma once
+
+#include "qdelta/cuda/chunk/state_fragment.cuh"
+#include "qdelta/cuda/tile/tensor_map.cuh"
+
+namespace qdelta::detail::gpu {
+
+inline constexpr int kStateBlockBytes = 16 * 16 * sizeof(float);
+
+/// The buffers of one launch.
+struct StateBuffers {
+  CUtensorMap initial, final;
+  bool keys_are_contiguous;
+  int blocks;  ///< of 16 keys in each buffer; 0 if the call has none
+
+  [[nodiscard]] QDELTA_INLINE int bytes(int warps) const {
+    return warps * blocks * kStateBlockBytes;
+  }
+};
+
+/// Whether TMA can move a pool that is contiguous along `axis`.
+inline bool suits_state_buffer(const View& pool, int axis) {
+  bool suits = pool.dtype == DType::f32 && pool.strides[axis] == 1 && pool.shape[0] > 0 &&
+               pool.shape[0] < Index{1} << 31 && pool.shape[2] % 16 == 0 &&
+               reinterpret_cast<std::uintptr_t>(pool.data) % 16 == 0;
+  for (const int other : {0, 1, 5 - axis}) {
+    const Index stride = pool.strides[other];
+    suits &= pool.shape[other] == 1 || (stride > 0 && stride % 4 == 0 && stride < Index{1} << 33);
+  }
+  return suits;
+}
+
+/// Its axes are the two of a 16 × 16 block, the blocks of keys, the heads and the slots.
+inline CUtensorMap encode_state_map(const View& pool, int axis, int blocks) {
+  if (!pool) return {};
+  const auto size = [&](int a) { return static_cast<cuuint64_t>(a == 2 ? 16 : pool.shape[a]); };
+  const auto step = [&](int a) {
+    return static_cast<cuuint64_t>(size(a) > 1 ? 4 * pool.strides[a] : 16);
+  };
+  return encode_tensor_map(
+      CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_SWIZZLE_64B, pool.data,
+      {size(axis), size(5 - axis), static_cast<cuuint64_t>(pool.shape[2] / 16), size(1), size(0)},
+      {step(5 - axis), 16 * step(2), step(1), step(0)},
+      {16, 16, static_cast<cuuint32_t>(blocks), 1, 1});
+}
+
+/// None unless the pools suit them.
+inline StateBuffers describe_state_buffers(const Problem& p, const Plan& plan) {
+  const int blocks = 4 * plan.key_panels;
+  for (const int axis : {3, 2}) {
+    const auto suits = [&](const View& pool) { return !pool || suits_state_buffer(pool, axis); };
+    if (plan.maps || !(p.initial || p.final) || !suits(p.initial) || !suits(p.final)) continue;
+    return {encode_state_map(p.initial, axis, blocks), encode_state_map(p.final, axis, blocks),
+            axis == 2, blocks};
+  }
+  return {};
+}
+
+/// Where sixteen columns of S lie in a pool. Nowhere if the slot is negative.
+struct PoolColumns {
+  Index slot;
+  int head, column;
+};
+
+/// One warp's buffer.
+class StateBuffer {
+ public:
+  QDELTA_DEVICE StateBuffer(const StateBuffers& all, std::byte* base, ptx::Mbarrier& loaded)
+      : all_(all), base_(base), loaded_(loaded) {}
+
+  /// Starts to load the state that the next `exchange` hands out.
+  QDELTA_DEVICE void fetch(const PoolColumns& from) {
+    filled_ = in_all_lanes(from.slot >= 0);  // so the assembler knows that the lanes agree
+    if (!filled_ || !ptx::elect_one()) return;
+    ptx::tma_store_wait();
+    at(from, [&](const auto& corner) { ptx::tma_load(base_, all_.initial, corner, loaded_); });
+    loaded_.arrive_expect_tx(all_.bytes(1));
+  }
+
+  /// Starts to store `state`, and replaces it by the one that was fetched. Returns whether one was.
+  template <class State>
+  QDELTA_DEVICE bool exchange(State& state, const PoolColumns& to) {
+    const bool filled = filled_;
+    filled ? loaded_.wait(phase_) : wait_for_store();
+    phase_ ^= int{filled};
+    filled_ = false;
+    state.exchange([&](int b, int e) -> float& { return element(b, e); });
+    ptx::fence_async_proxy();
+    __syncwarp();
+    if (to.slot >= 0 && ptx::elect_one()) {
+      at(to, [&](const auto& corner) { ptx::tma_store(base_, all_.final, corner); });
+    }
+    return filled;
+  }
+
+  QDELTA_DEVICE static void wait_for_store() {
+    ptx::tma_store_wait();
+    __syncwarp();
+  }
+
+ private:
+  template <class Move>
+  QDELTA_DEVICE void at(const PoolColumns& where, Move move) const {
+    const bool keys = all_.keys_are_contiguous;
+    const int corner[] = {keys ? 0 : where.column, keys ? where.column : 0, 0, where.head,
+                          static_cast<int>(where.slot)};
+    move(corner);
+  }
+
+  /// Under TMA's 64-byte swizzle.
+  [[nodiscard]] QDELTA_DEVICE float& element(int b, int e) const {
+    const int row = all_.keys_are_contiguous ? Block::row(e) : Block::column(e);
+    const int column = all_.keys_are_contiguous ? Block::column(e) : Block::row(e);
+    return reinterpret_cast<float*>(base_ +
+                                    b * kStateBlockBytes)[16 * row + (column ^ (row & 6) * 2)];
+  }
+
+  const StateBuffers& all_;
+  std::byte* base_;
+  ptx::Mbarrier& loaded_;
+  int phase_ = 0;
+  bool filled_ = false;
+};
+
+}  // namespace qdelta::detail::gpu
