@@ -275,7 +275,6 @@ def test_a_patch_that_would_cover_nothing_is_an_error(monkeypatch):
     [
         ("meta", True, "no kernels for the device meta"),
         ("cuda", False, "this build of qdelta has no CUDA"),
-        ("cuda", True, "backward pass is fast only in bf16"),
     ],
 )
 def test_another_device_stays_on_stock_code(monkeypatch, device, has_cuda, reason):

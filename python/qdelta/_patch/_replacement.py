@@ -58,7 +58,7 @@ def signature_mismatch(stock: Function, ours: Function) -> str:
 
 
 def device_obstacle(arguments: Arguments) -> str:
-    """The first argument says where the call runs, and in what precision."""
+    """The first argument says where the call runs."""
     first = next(iter(arguments.values()))
     if not isinstance(first, Tensor) or first.is_cpu:
         return ""
@@ -66,12 +66,6 @@ def device_obstacle(arguments: Arguments) -> str:
         return f"it has no kernels for the device {first.device.type}"
     if not _native.has_cuda:
         return "the tensors are on a GPU, and this build of qdelta has no CUDA"
-    if (
-        torch.is_grad_enabled()
-        and first.element_size() != 2
-        and any(isinstance(value, Tensor) and value.requires_grad for value in arguments.values())
-    ):
-        return "on a GPU its backward pass is fast only in bf16 and fp16"
     return ""
 
 
