@@ -3,6 +3,7 @@
 
 #include "qdelta/cpu/operands.hpp"
 #include "qdelta/cpu/step.hpp"
+#include "qdelta/simd/processor.hpp"
 
 namespace qdelta::detail::cpu {
 
@@ -67,8 +68,15 @@ class RecurrentKernel {
            (by_value() ? state.row_stride : state.column_stride) == 1;
   }
 
-  /// The address of the state that this thread will most likely want next, or 0.
+  /// Zen 5 follows such rows by itself, and is only slowed by our prefetches.
+  [[nodiscard]] bool hardware_fetches_states() const {
+    return task_.kernel == Kernel::key_major && problem_.initial.dtype == DType::f32 &&
+           amd_family<S>() >= kZen5Family;
+  }
+
+  /// The address of the state to fetch, which this thread will most likely want next, or 0.
   [[nodiscard]] Address state_after(Index place) const {
+    if (hardware_fetches_states()) return 0;
     if (task_.is_last && place + 1 == task_.first_place + task_.heads) return 0;
     const bool wraps = place + 1 == problem_.shape.value_heads;
     const Index n = task_.sequence + (wraps ? 1 : 0);

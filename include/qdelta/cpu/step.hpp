@@ -133,18 +133,35 @@ class Step {
     return State::as_operand(z);
   }
 
-  template <int kVectors>
-  QDELTA_CPU_INLINE void step_columns(Rows<const Stored> from, Rows<Stored> to, Index column) {
-    // S'ᵀx and S'ᵀq in one read, which leaves each pass two operations for each entry.
-    Tile<S, 2, kVectors> reads;
+  /// S'ᵀx and S'ᵀq in one read, which leaves each pass two operations for each entry. Each load is
+  /// used at once, because a whole row would not fit in the registers beside the sums.
+  template <bool kErases, int kVectors>
+  QDELTA_CPU_INLINE void read_columns(Rows<const Stored> from, Tile<S, 2, kVectors>& reads) {
     for (Index d = 0; d < keys_; ++d) {
       fetch_ahead<kVectors>();
-      Vec row[kVectors];
+      const Vec x = kErases ? Vec(token_.decayed_x[d]) : S::zero();
+      const Vec q(token_.decayed_q[d]);
       QDELTA_UNROLL
-      for (int j = 0; j < kVectors; j += kGroup)
-        State::load(from[d] + column + j * kLanes, row + j);
-      if (token_.decayed_x != nullptr) reads.add_row(0, token_.decayed_x[d], row);
-      reads.add_row(1, token_.decayed_q[d], row);
+      for (int j = 0; j < kVectors; j += kGroup) {
+        Vec group[kGroup];
+        State::load(from[d] + j * kLanes, group);
+        QDELTA_UNROLL
+        for (int i = 0; i < kGroup; ++i) {
+          const Vec s = S::in_register(group[i]);
+          if constexpr (kErases) reads.at[0][j + i] = S::fma(x, s, reads.at[0][j + i]);
+          reads.at[1][j + i] = S::fma(q, s, reads.at[1][j + i]);
+        }
+      }
+    }
+  }
+
+  template <int kVectors>
+  QDELTA_CPU_INLINE void step_columns(Rows<const Stored> from, Rows<Stored> to, Index column) {
+    Tile<S, 2, kVectors> reads;
+    if (token_.decayed_x != nullptr) {
+      read_columns<true>(from.from(0, column), reads);
+    } else {
+      read_columns<false>(from.from(0, column), reads);
     }
     Vec z[kVectors];
     QDELTA_UNROLL
@@ -206,9 +223,9 @@ class Step {
         QDELTA_UNROLL
         for (int j = 0; j < kGroup; ++j) {
           const Index at = d + j * kLanes;
-          sums[kRows + i] = S::fma(S::load(token_.decayed_q + at), group[j], sums[kRows + i]);
-          if constexpr (kErases)
-            sums[i] = S::fma(S::load(token_.decayed_x + at), group[j], sums[i]);
+          const Vec s = S::in_register(group[j]);
+          sums[kRows + i] = S::fma(S::load(token_.decayed_q + at), s, sums[kRows + i]);
+          if constexpr (kErases) sums[i] = S::fma(S::load(token_.decayed_x + at), s, sums[i]);
         }
       }
     }

@@ -3,6 +3,7 @@
 // This is assembly, so that a unit built for plain AVX-512 can use it where the processor has it.
 #pragma once
 
+#include "qdelta/simd/processor.hpp"
 #include "qdelta/simd/vector.hpp"
 
 #if defined(QDELTA_VECTOR_INSTRUCTIONS) && defined(__AVX512BW__)
@@ -25,10 +26,7 @@ struct Avx512Bf16 {
 
   /// AMD's cores start a dot product as often as an FMA, and Intel's at most half as often.
   static bool beats_fma() {
-    static const bool beats = [] {
-      unsigned a = 0, b = 0, c = 0, d = 0;
-      return available() && __get_cpuid(0, &a, &b, &c, &d) != 0 && b == signature_AMD_ebx;
-    }();
+    static const bool beats = amd_family<S>() != 0 && available();
     return beats;
   }
 

@@ -89,6 +89,14 @@ struct Simd {
   static QDELTA_CPU_INLINE void store(Real* to, Vec value) { value.store_unaligned(to); }
   static QDELTA_CPU_INLINE Vec zero() { return Vec(Real(0)); }
 
+  /// For a vector with two uses, which g++ would otherwise load for each.
+  static QDELTA_CPU_INLINE Vec in_register(Register value) {
+#if defined(QDELTA_VECTOR_INSTRUCTIONS) && defined(__AVX2__)
+    __asm__("" : "+v"(value));
+#endif
+    return value;
+  }
+
   /// a · b + c. Kernels spell it out, so that rounding never depends on what the compiler fuses.
   static QDELTA_CPU_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #if defined(QDELTA_VECTOR_INSTRUCTIONS) && defined(__AVX512F__)
