@@ -196,6 +196,17 @@ def test_the_default_models_are_of_one_size():
     assert 15e6 < min(sizes) <= max(sizes) < 1.005 * min(sizes)
 
 
+def test_the_hybrid_has_attention_in_its_middle_block(text, tmp_path):
+    flags = f"{TINY} --rules hybrid --seeds 1 --layers"
+    with pytest.raises(SystemExit, match=r"--layers.*without the hybrid"):
+        command("compare", text, tmp_path, flags=f"{flags} 1")
+    assert "| Q-Delta with attention |" in command("compare", text, tmp_path, flags=f"{flags} 3")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "models" / "hybrid-seed0")
+    mixers = [type(block.mixer).__name__ for block in model.model.layers]
+    assert mixers[0] == mixers[2] != mixers[1] == "Attention"
+    assert result(tmp_path, "hybrid-seed0")["perplexity"] < model.config.vocab_size / 3
+
+
 def test_questions_in_training_have_the_latest_answer(text, tokenizer):
     rng, seen = np.random.default_rng(0), Counter()
     pattern = r" (\w+) (moves to|picks the number|lives in|is) ([A-Z][a-z]+|\d\d-\d\d)"

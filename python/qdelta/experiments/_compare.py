@@ -12,6 +12,7 @@ import torch
 from transformers import AutoTokenizer
 
 from qdelta import lm, memory
+from qdelta._call import bad
 from qdelta.experiments import _compare_report, _corpus, _inputs, _tasks
 from qdelta.experiments._folder import Folder
 from qdelta.experiments._settings import COMPARISONS, RULES, Compare
@@ -105,6 +106,8 @@ def run(
     device: str | None,
 ) -> str:
     """The report covers every rule and seed in the folder, from this run or an earlier one."""
+    if "hybrid" in rules and settings.layers < 2:
+        raise bad("--layers", "2 or more, or --rules without the hybrid", settings.layers)
     comparison = Comparison(settings, text, folder, _inputs.chosen_device(device))
     print(comparison.description(), file=sys.stderr)
     torch.backends.cuda.matmul.allow_tf32 = True  # for the authors' formula, beside bf16 kernels

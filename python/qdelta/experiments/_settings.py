@@ -17,6 +17,7 @@ RULES: dict[str, tuple[str, dict[str, Any]]] = {
     "gla": ("GLA", {"rule": "linear", "decay": "key"}),
     "rwkv7": ("RWKV-7", {"rule": "rwkv7"}),
     "mamba": ("Mamba", {"rule": "mamba", "head_dim": 16}),
+    "hybrid": ("Q-Delta with attention", {}),  # Its attention depends on the model's size.
     **{f"lam{lam:g}": (f"Q-Delta, λ = {lam:g}", {"lam": lam}) for lam in (0.2, 0.5, 0.8, 1.0)},
     "no-decay": ("Q-Delta, no decay", {"decay": "none"}),
 }

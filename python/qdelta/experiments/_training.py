@@ -25,12 +25,20 @@ _POINTS = 40
 Curves = dict[str, list[float]]
 
 
+def _attention(settings: Compare) -> dict[str, Any]:
+    """In the middle block, with heads of up to 64."""
+    heads = settings.width // math.gcd(settings.width, 64)
+    return {"attention_layers": [settings.layers // 2], "num_attention_heads": heads}
+
+
 def config(rule: str, settings: Compare, tokenizer: Any) -> lm.QDeltaConfig:
     """The MLP makes up for a rule's gates, in steps of 8, to match Q-Delta's parameters."""
 
     def with_mlp(name: str, inner: int) -> lm.QDeltaConfig:
         keys = 3 * settings.width // (4 * settings.heads)
         own = {"head_dim": keys} | RULES[name][1]
+        if name == "hybrid":
+            own |= _attention(settings)
         return lm.QDeltaConfig(
             vocab_size=len(tokenizer),
             hidden_size=settings.width,
