@@ -130,31 +130,45 @@ def flat(tensors):
     return torch.cat([tensor.flatten() for tensor in tensors])
 
 
+def on_plain_torch(work):
+    """With FLA installed, Qwen3.5 would run its kernels, which round f32 operands to TF32."""
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as module
+
+    from qdelta._patch._discovery import innermost
+
+    with pytest.MonkeyPatch.context() as changes:
+        for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+            changes.setattr(module, name, innermost(getattr(module, name)))
+        return work()
+
+
 def test_patched_transformers_generates():
     from test_transformers import build, generate, padded_batch
 
     model, batch = build("qwen3_5_text").cuda(), on_gpu(padded_batch())
-    tokens, logits = generate(model, batch)
-    with qdelta.patch_transformers():
+    tokens, logits = on_plain_torch(lambda: generate(model, batch))
+    with qdelta.patch_transformers() as patch:
         our_tokens, our_logits = generate(model, batch)
+    assert patch.calls == 2 * 5  # layers times steps
     assert torch.equal(our_tokens, tokens)
     assert_near(our_logits, logits, 1e-3)
 
 
-def test_patched_transformers_trains():
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 3e-2)])
+def test_patched_transformers_trains(dtype, tolerance):
     from test_transformers import build, padded_batch
 
-    model, batch = build("qwen3_5_text").cuda().bfloat16(), on_gpu(padded_batch())
+    model, batch = build("qwen3_5_text").to("cuda", dtype), on_gpu(padded_batch())
 
     def step():
         loss = model(**batch, labels=batch["input_ids"]).loss
         return flat(torch.autograd.grad(loss, list(model.parameters())))
 
-    want = step()
+    want = on_plain_torch(step)
     with qdelta.patch_transformers(), torch.profiler.profile(acc_events=True) as profile:
         got = step()
     assert any(event.name == "QDeltaFunctionBackward" for event in profile.events())
-    assert_near(got, want, 3e-2)
+    assert_near(got, want, tolerance)
 
 
 def test_what_is_refused():
