@@ -2,7 +2,8 @@
 
 usage: python docs/speed_chart.py
 
-It measures nothing, and needs matplotlib.
+It measures nothing, and needs matplotlib. The image names its bars in its metadata, so that a test
+can tell when the tables have changed.
 """
 
 import re
@@ -35,10 +36,14 @@ def table_after(page: str, pattern: str) -> list[dict[str, str]]:
     return [dict(zip(header, row, strict=True)) for row in rows]
 
 
+def gpu_table() -> list[dict[str, str]]:
+    return table_after("cuda-performance.md", r"^\| Call \|[^\n]*\| Ratio \|")
+
+
 def gpu_bars() -> list[Bar]:
     """Every call of the table, whether we win it or lose it."""
     bars = []
-    for row in table_after("cuda-performance.md", r"^\| Call \|[^\n]*\| Ratio \|"):
+    for row in gpu_table():
         columns = list(row)
         peers = columns[columns.index("qdelta") + 1 : columns.index("Ratio")]
         cells = {peer: row[peer].replace(",", "") for peer in peers}
@@ -56,6 +61,10 @@ def cpu_bars() -> list[Bar]:
             ratio = float(re.findall(r"([\d.]+)×", cell)[-1])
             bars.append(Bar(f"{work}, {threads}", "", ratio))
     return bars
+
+
+def description() -> str:
+    return "; ".join(f"{bar.call}: {bar.ratio:g}× {bar.peer}" for bar in gpu_bars() + cpu_bars())
 
 
 def draw(axes: Axes, title: str, bars: list[Bar]) -> None:
@@ -80,7 +89,7 @@ def main() -> None:
     draw(gpu, "Hopper GPU, bf16: speed over the fastest peer timed", gpu_bars())
     draw(cpu, "16-core Xeon, f32: speed over ONNX Runtime", cpu_bars())
     image = DOCS / "images" / "speed.png"
-    figure.savefig(image, dpi=110, metadata={"Software": None})
+    figure.savefig(image, dpi=110, metadata={"Software": None, "Description": description()})
     print(image)
 
 
