@@ -13,10 +13,12 @@ qdelta_add_test(cuda SOURCES backends.cpp decode.cpp device_calls.cpp fused_scan
   workspace.cpp
   LIBRARIES qdelta_cases qdelta_cuda CUDA::cudart_static)
 qdelta_add_test(cuda_errors SOURCES errors.cpp LIBRARIES qdelta_cuda CUDA::cudart_static)
+qdelta_add_test(cuda_manual SOURCES backends.cpp manual.cpp manual.cu
+  LIBRARIES qdelta_cases qdelta_cuda qdelta_docs_blocks CUDA::cudart_static)
 
 # It only has to compile, and qdelta_cuda has the machine code of its kernels.
 add_library(test_cuda_surface OBJECT surface.cu)
-target_link_libraries(test_cuda_surface PRIVATE qdelta_cuda qdelta_docs_blocks qdelta_test_support)
+target_link_libraries(test_cuda_surface PRIVATE qdelta_cuda qdelta_test_support)
 target_compile_options(test_cuda_surface PRIVATE -fdevice-syntax-only)
 
 if(TARGET qdelta::c)

@@ -1,6 +1,4 @@
 // The public interface of the CUDA backend. The rest is pinned in tests/surface.
-#include <cstdio>
-
 #include "cuda/instances.cuh"
 #include "qdelta/cuda/executor.cuh"
 #include "surface/pin.hpp"
@@ -29,17 +27,6 @@ namespace {
   PIN_CALL(void, backward(cuda, in, states, given, wanted));
   PIN_CALL(View, view(bf16s, {1, 2}).on(Device::cuda));
   PIN_CALL(MutableView, view(halves, {1, 2}).on(Device::cuda));
-}
-
-/// The code of docs/reference/cuda.md.
-[[maybe_unused]] void from_the_page(cudaStream_t stream, const __half* q, Index B, Index T,
-                                    Index Hk, Index K, const States& states,
-                                    const MutableView& state, const MutableView& out,
-                                    void* memory) {
-  namespace qd = qdelta;
-#include "blocks/cuda_1.inc"
-#include "blocks/cuda_2.inc"
-#include "blocks/cuda_3.inc"
 }
 
 }  // namespace
