@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# usage: python/test.sh BUILD_DIR [test|lint|packaging|bench|checker] [arguments]
+# usage: python/test.sh BUILD_DIR [test|lint|packaging|commands|bench|checker] [arguments]
 #
 #   test       builds the extension in BUILD_DIR, beside the rest, and runs pytest
 #   lint       ruff and mypy
 #   packaging  installs a wheel, an sdist and a git URL in fresh environments; slow
+#   commands   runs the manual's shell commands, which reconfigure BUILD_DIR
 #   bench      the benchmarks in bench/python
 #   checker    measures the checker on right kernels and on mutants
 #
@@ -12,7 +13,7 @@
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
-mkdir -p "${1:?usage: python/test.sh BUILD_DIR [test|lint|packaging|bench|checker] [arguments]}"
+mkdir -p "${1:?usage: python/test.sh BUILD_DIR [TASK] [arguments]}"
 build=$(cd "$1" && pwd)
 task=${2:-test}
 shift $(($# < 2 ? $# : 2))
@@ -61,7 +62,11 @@ case $task in
     "$python" -m mypy --cache-dir "$build/mypy" "$@"
     ;;
   packaging)
-    "$python" -m pytest python/packaging "$@"
+    "$python" -m pytest python/packaging/test_install.py "$@"
+    ;;
+  commands)
+    build_extension
+    QDELTA_BUILD=$build "$python" -m pytest python/packaging/test_commands.py "$@"
     ;;
   bench)
     build_extension
@@ -72,7 +77,7 @@ case $task in
     "$python" bench/checker/measure.py "$@"
     ;;
   *)
-    echo "python/test.sh: expected test, lint, packaging, bench or checker, got $task" >&2
+    echo "python/test.sh: expected test, lint, packaging, commands, bench or checker, got $task" >&2
     exit 2
     ;;
 esac

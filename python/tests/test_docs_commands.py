@@ -1,12 +1,9 @@
 """The manual's shell commands work, and no block of C, C++ or CMake is left without a test."""
 
-import argparse
 import json
 import re
-import runpy
 import shlex
 import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
@@ -60,22 +57,6 @@ def test_the_transcript_of_explain_is_what_it_prints():
     assert set(on_any_processor) <= set(printed.splitlines())
 
 
-@commands("python -m qdelta")
-def test_an_experiment_accepts_its_arguments(words, monkeypatch):
-    """These take minutes or hours. The tests of each experiment run it at a small size."""
-    parse = argparse.ArgumentParser.parse_args
-
-    def parse_and_stop(*arguments):
-        raise SystemExit(parse(*arguments))
-
-    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
-    monkeypatch.setattr(sys, "argv", words[2:])
-    monkeypatch.delitem(sys.modules, f"{words[2]}.__main__", raising=False)
-    with pytest.raises(SystemExit) as stop:
-        runpy.run_module(words[2], run_name="__main__")
-    assert isinstance(stop.value.code, argparse.Namespace)
-
-
 @commands("make ")
 def test_make_has_the_target(words):
     done = subprocess.run([*words, "--dry-run"], cwd=ROOT, capture_output=True, text=True)
@@ -84,7 +65,7 @@ def test_make_has_the_target(words):
 
 @commands("(?:cmake|pip|python|.ci/run)")
 def test_a_command_names_only_files_options_and_extras_that_exist(words):
-    """Most of these install, build or measure, which takes too long to repeat here."""
+    """python/packaging/test_commands.py runs those of them that need no GPU."""
     line = " ".join(words)
     files = re.findall(r"(?<= )(?:bench|docs|examples|python)/\S+", f" {line}")
     options = re.findall(r"QDELTA_\w+", line)
