@@ -19,6 +19,7 @@ LEFT_OUT = [
     # Other steps of CI, or tests that supply their input, run these.
     r"make test|make docs|\.ci/run|build/ci/|python/test\.sh build lint",
     r"(build/bin/)?qdelta |g\+\+ .*# prints|python -c \"import harness",
+    r"cmake --build build/cpu|python python/tests/blind_kernels",
     # These need a GPU, or compile every CUDA kernel once more.
     r"python bench/cuda/|compute-sanitizer|nvcc|pip install .*(tilelang|QDELTA_CUDA)",
     # These download a data set, and compile ggml.
@@ -40,7 +41,6 @@ CHANGES = {
     r"^(?=apt-get|head |python -m qdelta)": "cd $SCRATCH; ",
     r"^make wheel CUDA=1": "make wheel",
     r"^pip install ": "pip install --no-build-isolation -C build-dir=$BUILD/pip ",
-    r"^cmake --build (\S+/cpu) .*": r"cmake --build \1 -- -n",
     r"^make bench-checker": r"\g<0> ARGS='--types float32 --share 0.1'",
     r"^make bench .*": "BENCHMARK_MIN_TIME=0.001 make bench ARGS=--benchmark_filter=decode",
     r"^make bench-peers": r"\g<0> ARGS='--peers onnxruntime --rounds 1 --filter decode'",
@@ -98,8 +98,9 @@ def skip_without_its_libraries(script, environment):
         "beside_ggml": "grep -q 'GGML_CPU_LIBRARY.*=/' $BUILD/CMakeCache.txt",
         "qdelta_onnxruntime": "grep -q 'ONNXRUNTIME_INCLUDE_DIR.*=/' $BUILD/CMakeCache.txt",
     }
+    configure = "cmake -S . -B $BUILD -DQDELTA_EXAMPLES=ON"
     for words, probe in needs.items():
-        if words in script and bash(probe, environment).returncode != 0:
+        if words in script and bash(f"{configure}; {probe}", environment).returncode != 0:
             pytest.skip(f"this fails here: {probe}")
 
 
