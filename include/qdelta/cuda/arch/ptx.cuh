@@ -117,6 +117,14 @@ QDELTA_DEVICE void cp_async(void* to, const void* from, bool valid = true) {
                "r"(valid ? 16 : 0)
                : "memory");
 }
+/// Unless they exist, this one does nothing.
+QDELTA_DEVICE void cp_async_if(bool exist, void* to, const void* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(int{exist})
+      : "memory");
+}
 QDELTA_DEVICE void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -29,8 +29,6 @@ inline constexpr Index kShortestChunked = 16;
 /// The most stages of a pipeline in shared memory.
 inline constexpr int kMaxStages = 4;
 inline constexpr int kMaxFusedStages = 10;
-/// With per-key decay, the room of a fifth stage serves better as L1 cache.
-inline constexpr int kMaxFusedPerKeyStages = 4;
 /// For sequences that are no longer than this on average, the fused kernel gives up stages for
 /// buffers of states. It fetches the next state this many chunks before the end of a sequence.
 inline constexpr Index kMaxBufferedTokens = 320;

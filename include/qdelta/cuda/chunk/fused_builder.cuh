@@ -2,6 +2,7 @@
 #pragma once
 
 #include "qdelta/cuda/chunk/fused_stage.cuh"
+#include "qdelta/cuda/chunk/staged_gates.cuh"
 #include "qdelta/cuda/chunk/subchunk_decay.cuh"
 #include "qdelta/cuda/chunk/wy_builder.cuh"
 
@@ -11,27 +12,20 @@ namespace qdelta::detail::gpu {
 /// in the tiles of `out`.
 template <class T>
 struct TwoSubchunks {
-  KeyGates gates;
+  StagedGates gates;
   Vectors<T> in, out;
   float* gamma;
-  KeyGates::Fetched fetched[2]{};
   OwnGram own[2]{};
   Block xk{}, qk{};  ///< of the second with the first
 
   template <int kKeys>
   QDELTA_DEVICE Gram<2> run(GramWeights<kFusedChunk>& weights) {
-    fetch(0);
 #pragma unroll 1
-    for (int key = 0; key < kKeys; key += 16) {
-      const LogDecays g[] = {gates.convert<true>(fetched[0], 0, key),
-                             gates.convert<true>(fetched[1], 1, key)};
-      fetch(key + 16);
-      const AnchoredDecay first(g[0]), second(g[1]);
-      if (__builtin_expect(in_all_lanes(first.is_mild<T>() & second.is_mild<T>()), true)) {
-        add_keys(key, first, second);
-      } else {
-        add_keys(key, g[0], g[1]);
-      }
+    for (int key = 0;; key += 16) {
+      LogDecays g[2];
+      key = add_mild_keys<kKeys>(key, g);
+      if (key >= kKeys) break;
+      add_keys(key, g[0], g[1]);
     }
 #pragma unroll
     for (int b = 0; b < 2; ++b) {
@@ -42,9 +36,18 @@ struct TwoSubchunks {
   }
 
  private:
-  QDELTA_DEVICE void fetch(int key) {
-    fetched[0] = gates.fetch_words(0, key);
-    fetched[1] = gates.fetch_words(1, key);
+  /// Stops at the first block whose decay is not mild, and returns its key and its `g`. In a loop
+  /// of its own, this path is spared the registers that the slower one spills.
+  template <int kKeys>
+  QDELTA_DEVICE int add_mild_keys(int key, LogDecays (&g)[2]) {
+#pragma unroll 1
+    for (; key < kKeys; key += 16) {
+      gates.take(key, g);
+      const AnchoredDecay first(g[0]), second(g[1]);
+      if (!in_all_lanes(first.is_mild<T>() & second.is_mild<T>())) break;
+      add_keys(key, first, second);
+    }
+    return key;
   }
 
   template <class Decay>
@@ -84,16 +87,22 @@ QDELTA_DEVICE void build_factors(const Problem& p, const FusedStage<T, kPanels, 
   constexpr int kKeys = kPanels * kPanel;
   FusedFactors<kPerKey>& wy = stage.wy();
   const Vectors<T> vectors = stage.vectors();
-  wy.loaded.wait(stage.phase);
-  if (stage.config.transposes) transpose_inputs<T, kPanels, kPerKey>(stage);
-  WyBuilder<T, FusedFactors<kPerKey>> builder(p, wy.weights, wy.triangles);
+  const auto wait_for_vectors = [&] {
+    wy.loaded.wait(stage.phase);
+    if (stage.config.transposes) transpose_inputs<T, kPanels, kPerKey>(stage);
+  };
+  WyBuilder<T, FusedFactors<kPerKey>, kPerKey> builder(p, wy.weights, wy.triangles);
   if constexpr (kPerKey) {
     const Vectors<T> raw{p.x ? vectors.x : vectors.k, vectors.q, vectors.k};
-    builder.gram() = TwoSubchunks<T>{{p, wy.chunk.tokens, wy.chunk.head}, raw, vectors, wy.gamma}
-                         .template run<kKeys>(wy.weights);
+    // The room of T and P is free until the Gram matrices are complete.
+    const StagedGates gates(p, wy.chunk.tokens, wy.chunk.head, wy.triangles);
+    wait_for_vectors();
+    builder.gram() = TwoSubchunks<T>{gates, raw, vectors, wy.gamma}.template run<kKeys>(wy.weights);
   } else {
+    wait_for_vectors();
     builder.template add_keys<kKeys>(vectors, true);
   }
+  wy.gated.wait(stage.phase);
   builder.finish(static_cast<int>(wy.chunk.tokens.length()), wy.diagonal, wy, wy.t_low);
   ptx::fence_async_proxy();
 }

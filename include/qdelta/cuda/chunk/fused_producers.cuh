@@ -88,7 +88,7 @@ QDELTA_DEVICE void load_gates(const ScanCall& call, const FusedJob* jobs, FusedF
   const FusedJob& job = jobs[wy.chunk.job];
   if (with_state && chunk.begin == job.whole.begin && p.initial && !call.config.maps)
     prefetch_state(p, job);
-  wy.weights.set_gates(p, gates, static_cast<int>(chunk.length()), head);
+  wy.weights.template set_gates<kPerKey>(p, gates, static_cast<int>(chunk.length()), head);
 }
 
 template <class T, int kPanels, bool kPerKey>

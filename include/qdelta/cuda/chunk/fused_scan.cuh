@@ -88,23 +88,21 @@ QDELTA_DEVICE void fused_scan(const ScanCall& call, const StateBuffers& buffers)
   auto& storage = *reinterpret_cast<FusedStorage*>(shared_memory() + config.pipeline.all_stages() +
                                                    buffers.bytes(4 * config.warpgroups(0)));
   FusedJob* const jobs = storage.jobs;
-  if (threadIdx.x < 8) {
-    storage.state_loaded[threadIdx.x].init(1);
-    ptx::fence_async_proxy();
-  }
   FusedStage<T, kPanels, kPerKey> stage(config);
-  if (threadIdx.x < config.pipeline.stages) {
+  const int warp = warp_uniform(threadIdx.x / kWarp);
+  if (ptx::elect_one()) {  // a warp initialises its barriers one at a time, so each takes a stage
     FusedStage<T, kPanels, kPerKey> own(config);
-    own.index = static_cast<int>(threadIdx.x);
-    own.wy().init_barriers(4 * config.warpgroups(0));
+    own.index = warp;
+    if (warp < 8) storage.state_loaded[warp].init(1);
+    if (warp < config.pipeline.stages) own.wy().init_barriers(4 * config.warpgroups(0));
+    ptx::fence_async_proxy();
   }
   __syncthreads();
   ptx::wait_for_previous_grid();
-  const int warp = warp_uniform(threadIdx.x / kWarp);
   if (warp < 4) {
     ptx::setmaxnreg<kRegisters.mover>();
     if (warp < kGateWarps) {
-      take_turns<kGateWarps, &Factors::loaded>(
+      take_turns<kGateWarps, &Factors::gated>(
           stage, warp, [&] { load_gates(call, jobs, stage.wy(), buffers.blocks == 0); });
     } else if (warp == kGateWarps) {
       take_turns<1, &Factors::stored>(
@@ -137,11 +135,9 @@ inline int fused_storage_bytes(int warpgroups, const StateBuffers& buffers) {
 inline Pipeline fused_pipeline(const Gpu& gpu, const Problem& p, int warpgroups,
                                const StateBuffers& buffers) {
   const int room = gpu.shared_bytes - fused_storage_bytes(warpgroups, buffers);
-  return p.decay == Decay::per_key
-             ? Pipeline::within(room, stage_bytes<FusedFactors<true>>(p, warpgroups),
-                                kMaxFusedPerKeyStages)
-             : Pipeline::within(room, stage_bytes<FusedFactors<false>>(p, warpgroups),
-                                kMaxFusedStages);
+  const int bytes = p.decay == Decay::per_key ? stage_bytes<FusedFactors<true>>(p, warpgroups)
+                                              : stage_bytes<FusedFactors<false>>(p, warpgroups);
+  return Pipeline::within(room, bytes, kMaxFusedStages);
 }
 
 inline Capacity fused_capacity(const Queue& queue, const Problem& p) {

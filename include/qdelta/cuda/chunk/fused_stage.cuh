@@ -2,7 +2,8 @@
 // work on it in turn. Each step ends at a barrier of its own:
 //
 //     announced   the loader has chosen the chunk
-//     loaded      its vectors have arrived, and a gate warp has summed its decays
+//     loaded      its vectors have arrived
+//     gated       a gate warp has read its gates, and summed its decays
 //     built       a builder warp has computed its WY factors
 //     consumed    the consumers have updated the state, and left the outputs in place of V
 //     stored      the outputs have left the stage
@@ -40,15 +41,15 @@ struct FusedFactors : BasicWyFactors<kFusedChunk, kPerKey ? kMaxFusedKeys : 1> {
     typename FusedFactors::BasicWyFactors::LowHalfOfT t_low;
   };
   FusedChunk chunk;
-  ptx::Mbarrier announced, loaded, built, consumed, stored;
+  ptx::Mbarrier announced, loaded, gated, built, consumed, stored;
 
   QDELTA_DEVICE void init_barriers(int consumer_warps) {
     announced.init(1);
-    loaded.init(1 + kWarp);
+    loaded.init(1);
+    gated.init(kWarp);
     built.init(kWarp);
     consumed.init(consumer_warps * kWarp);
     stored.init(kWarp);
-    ptx::fence_async_proxy();
   }
 };
 static_assert(sizeof(FusedFactors<true>) <= 8192, "seven stages of 128 × 128 have to fit an SM");

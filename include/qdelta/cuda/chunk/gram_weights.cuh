@@ -44,25 +44,75 @@ struct GramWeights : BasicChunkScalars<kTokens> {
   }
 
   /// Tokens past the chunk's `length` neither decay nor write.
+  template <bool kPerKey = false>
   QDELTA_DEVICE void set_gates(const Problem& p, const FetchedGates<kTokens>& gates, int length,
                                int head) {
-    constexpr int kPerLane = FetchedGates<kTokens>::kPerLane;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const int token = kPerLane * lane_id() + i;
+      beta[token] = token < length ? head_gate_of(p.beta, gates.beta[i], 1) : 0;
+      lambda[token] = head_gate_of(p.lambda, gates.lambda[i], 0);
+    }
+    if (!kPerKey) sum_decays(p, gates, length, head);
+  }
+
+  /// Once the squares are summed: the factors of the rows, and the weights in `WyFactors`.
+  template <bool kPerKey, class Wy>
+  QDELTA_DEVICE void finish(const Problem& p, Wy& wy) {
+    constexpr int kLast = kTokens - 1;
+#pragma unroll
+    for (int first = 0; first < kTokens; first += kWarp) {
+      const int i = first + lane_id();
+      const float q = p.l2norm ? inverse_norm(q_norm[i]) : 1;
+      const float k = p.l2norm ? inverse_norm(k_norm[i]) : 1;
+      // The rule's x is x_factor · (raw k, or the given x) + q_factor · (raw q).
+      const float x_factor = p.x_kind == XKind::none ? 0 : (p.x_kind == XKind::given ? 1 : k);
+      const float q_factor = lambda[i] * q;
+      const float out_factor = static_cast<float>(p.scale) * q;
+      const float write_factor = beta[i] * k;
+      const float from_start = kPerKey ? 1 : this->gamma(i);
+      const float to_end = kPerKey ? 1 : this->decay(kLast, i);
+      q_norm[i] = q;
+      k_norm[i] = k;
+      from_x[i] = -x_factor;
+      from_q[i] = -q_factor;
+      to_out[i] = out_factor;
+      to_write[i] = write_factor;
+      wy.x_weight[i] = from_start * x_factor;
+      wy.q_weight[i] = from_start * q_factor;
+      wy.out_weight[i] = from_start * out_factor;
+      wy.write_weight[i] = write_factor * to_end;
+    }
+    if (kPerKey) return;
+    const float whole = this->gamma(kLast);
+    if constexpr (Wy::kOneGamma) {
+      if (lane_id() == 0) wy.gamma[0] = whole;
+    } else {
+      const auto keys = static_cast<int>(round_up(p.shape.key_dim, kPanel));
+#pragma unroll 1
+      for (int key = 0; key < keys; key += kWarp) wy.gamma[key + lane_id()] = whole;
+    }
+  }
+
+ private:
+  static constexpr int kPerLane = FetchedGates<kTokens>::kPerLane;
+
+  QDELTA_DEVICE void sum_decays(const Problem& p, const FetchedGates<kTokens>& gates, int length,
+                                int head) {
     constexpr float kVanishes = -128;  // exp underflows well before this
     float2 g[kPerLane], sum{};
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      const int token = kPerLane * lane_id() + i;
       float value = 0;
-      if (p.decay == Decay::per_head && token < length) {
+      if (p.decay == Decay::per_head) {
         value = widen(gates.g[i], p.log_decay.values.dtype);
         if (p.log_decay.form != GateForm::plain) value = raw_log_decay(p.log_decay, value, head, 0);
       }
+      if (kPerLane * lane_id() + i >= length) value = 0;
       value = std::numbers::log2e_v<float> * (value < kVanishes ? kVanishes : value);
       const float high = rintf(value * 0x1p10F) * 0x1p-10F;  // sums of these are exact
       g[i] = {high, value - high};
       sum = {sum.x + g[i].x, sum.y + g[i].y};
-      beta[token] = token < length ? head_gate_of(p.beta, gates.beta[i], 1) : 0;
-      lambda[token] = head_gate_of(p.lambda, gates.lambda[i], 0);
     }
 #pragma unroll
     for (int step = 1; step < kWarp; step *= 2) {
@@ -76,40 +126,6 @@ struct GramWeights : BasicChunkScalars<kTokens> {
       this->low[kPerLane * lane_id() + i] = sum.y;
       sum = {sum.x - g[i].x, sum.y - g[i].y};
     }
-  }
-
-  /// Once the squares are summed: the factors of the rows, and the weights in `WyFactors`.
-  template <class Wy>
-  QDELTA_DEVICE void finish(const Problem& p, Wy& wy) {
-    constexpr int kLast = kTokens - 1;
-    const float whole = this->gamma(kLast);
-#pragma unroll
-    for (int first = 0; first < kTokens; first += kWarp) {
-      const int i = first + lane_id();
-      const float q = p.l2norm ? inverse_norm(q_norm[i]) : 1;
-      const float k = p.l2norm ? inverse_norm(k_norm[i]) : 1;
-      // The rule's x is x_factor · (raw k, or the given x) + q_factor · (raw q).
-      const float x_factor = p.x_kind == XKind::none ? 0 : (p.x_kind == XKind::given ? 1 : k);
-      const float q_factor = lambda[i] * q;
-      const float out_factor = static_cast<float>(p.scale) * q;
-      const float write_factor = beta[i] * k;
-      const float from_start = this->gamma(i);
-      const float to_end = this->decay(kLast, i);
-      q_norm[i] = q;
-      k_norm[i] = k;
-      from_x[i] = -x_factor;
-      from_q[i] = -q_factor;
-      to_out[i] = out_factor;
-      to_write[i] = write_factor;
-      wy.x_weight[i] = from_start * x_factor;
-      wy.q_weight[i] = from_start * q_factor;
-      wy.out_weight[i] = from_start * out_factor;
-      wy.write_weight[i] = write_factor * to_end;
-    }
-    if (p.decay == Decay::per_key) return;
-    const auto keys = Wy::kOneGamma ? 1 : static_cast<int>(round_up(p.shape.key_dim, kPanel));
-#pragma unroll 1
-    for (int key = lane_id(); key < keys; key += kWarp) wy.gamma[key] = whole;
   }
 };
 

@@ -23,14 +23,13 @@ QDELTA_DEVICE void prefetch_rows(const View& tensor, Index first, Index step, In
   constexpr int kBytes = 64;  // that one prefetch is sure to bring
   constexpr int kMostBytes = 512;
   const auto size = static_cast<int>(size_of(tensor.dtype));
+  const int bytes = min(static_cast<int>(count) * size, kMostBytes);
 #pragma unroll 1
   for (int row = lane_id(); row < static_cast<int>(rows); row += kWarp) {
     const auto* const run =
         static_cast<const std::byte*>(tensor.data) + (first + row * step) * size;
-#pragma unroll
-    for (int byte = 0; byte < kMostBytes; byte += kBytes) {
-      if (byte < static_cast<int>(count) * size) ptx::prefetch_l2(run + byte);
-    }
+#pragma unroll 1
+    for (int byte = 0; byte < bytes; byte += kBytes) ptx::prefetch_l2(run + byte);
   }
 }
 
@@ -49,25 +48,32 @@ struct LogDecays {
   /// In this order, the sums come out in the layout of a `Block`.
   QDELTA_DEVICE static int key(int e) { return (lane_id() / 4 & 6) + (lane_id() & 4) * 2 + e % 2; }
 
-  /// Row i is Σ_j weight(i, j) · log₂ α_j, to 21 bits, for weights that are exact in TF32.
+  /// Two weighted sums for each token and key.
+  struct Sums {
+    Block own;      ///< Σ_j weight(i, j) · log₂ α_j, over the eight tokens among which i is
+    Block half[2];  ///< Σ_j log₂ α_j over the first and the last eight, in every row
+  };
+
+  /// To 21 bits, for weights that are exact in TF32.
   template <class Weight>
-  [[nodiscard]] QDELTA_DEVICE Block sums(Weight weight) const {
+  [[nodiscard]] QDELTA_DEVICE Sums sums(Weight weight) const {
     const Tf32Split g(Block::of([&](int e) { return values[e]; }));
-    float of_key[2][4] = {};
+    constexpr Word kOne = 0x3f800000;
+    float of[2][2][4] = {};
 #pragma unroll
-    for (int first = 0; first < 8; first += 4) {
-      Word weights[4];
+    for (int half = 0; half < 2; ++half) {
+      const auto at = [&](int e) { return bits_as<Word>(weight(Block::row(2 * half), token(e))); };
+      const Word weights[] = {at(4 * half), kOne, at(4 * half + 2), kOne};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        weights[i] = bits_as<Word>(weight(Block::row(2 * i), token(first + (i & 2))));
-      }
-#pragma unroll
-      for (int e = first; e < first + 2; ++e) {
-        ptx::mma<float>(of_key[e % 2], weights, g.low[e], g.low[e + 2]);
-        ptx::mma<float>(of_key[e % 2], weights, g.high[e], g.high[e + 2]);
+      for (int e = 4 * half; e < 4 * half + 2; ++e) {
+        ptx::mma<float>(of[half][e % 2], weights, g.low[e], g.low[e + 2]);
+        ptx::mma<float>(of[half][e % 2], weights, g.high[e], g.high[e + 2]);
       }
     }
-    return Block::of([&](int e) { return of_key[e % 2][(e & 2) + e / 4]; });
+    const auto total = [&](int half) {
+      return Block::of([&](int e) { return of[half][e % 2][2 + e / 4]; });
+    };
+    return {Block::of([&](int e) { return of[e / 2 % 2][e % 2][e / 4]; }), {total(0), total(1)}};
   }
 
   /// α itself, for any g.
@@ -76,7 +82,7 @@ struct LogDecays {
     LogDecays finite = *this;
 #pragma unroll
     for (float& g : finite.values) g = g < kVanishes ? kVanishes : g;
-    return finite.sums([](int i, int j) { return i == j ? 1.0F : 0.0F; }).exp2();
+    return finite.sums([](int i, int j) { return i == j ? 1.0F : 0.0F; }).own.exp2();
   }
 };
 
@@ -124,8 +130,6 @@ class KeyGates {
     return bits;
   }
 
-  /// With `kPlain`, the caller knows that g is not in a raw form.
-  template <bool kPlain>
   [[nodiscard]] QDELTA_DEVICE LogDecays convert(Fetched g, int subchunk, int key) const {
     if (__builtin_expect(size() == 2, false)) {
 #pragma unroll
@@ -136,7 +140,7 @@ class KeyGates {
         g.values[e + 1] = widen(pair >> 16, g_.dtype);
       }
     }
-    if (!kPlain && p_.log_decay.form != GateForm::plain) from_raw(g, subchunk, key);
+    if (p_.log_decay.form != GateForm::plain) from_raw(g, subchunk, key);
 #pragma unroll
     for (float& value : g.values) value *= std::numbers::log2e_v<float>;
     return g;

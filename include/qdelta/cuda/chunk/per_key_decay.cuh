@@ -54,7 +54,7 @@ struct DecayedGram {
     KeyGates::Fetched fetched = fetch(0);
     loaded.wait(0);
     for (int key = 0; key < panels * kPanel; key += 16) {
-      const LogDecays g = gates.convert<false>(fetched, subchunk, key);
+      const LogDecays g = gates.convert(fetched, subchunk, key);
       fetched = fetch(key + 16);
       add_keys(key, g, exchanges[key / 16 % 2]);
     }

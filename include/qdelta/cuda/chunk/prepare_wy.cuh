@@ -27,7 +27,7 @@ struct alignas(1024) PrepareStorage {
 template <class T>
 QDELTA_DEVICE void multiply_panels(const Problem& p, const Plan& plan, const TmaVectors& from,
                                    const ChunkJob& job, PrepareStorage& shared,
-                                   WyBuilder<T, WyFactors>& builder) {
+                                   WyBuilder<T, WyFactors, false>& builder) {
   const Vectors<T> in{{shared.panels[p.x ? 2 : 0]}, {shared.panels[1]}, {shared.panels[0]}};
   const Heads heads(p, job.head, plan.member);
   if (lane_id() == 0) shared.loaded.init(TileLoader<kWarp>::kThreads);
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kPrepareWarps* kWarp, 1)
   if (job.chunk.slot < 0) return;
   PrepareStorage& shared = reinterpret_cast<PrepareStorage*>(shared_memory())[warp];
   const FetchedGates<kChunk> gates(p, job.chunk, job.head);
-  WyBuilder<T, WyFactors> builder(p, shared.weights, shared.results.triangles);
+  WyBuilder<T, WyFactors, kPerKey> builder(p, shared.weights, shared.results.triangles);
   if constexpr (kPerKey) {
     builder.gram().load(plan.grams[chunk_head], shared.weights);
   } else {

@@ -13,33 +13,19 @@ inline constexpr float kMildDecay = ptx::kIsHalf<T> ? 5 : 96;
 
 /// A subchunk's decay, anchored after its eighth token.
 struct AnchoredDecay {
-  /// log₂ (Γ_i / Γ_anchor). Row 7 would be zero, so it has log₂ Γ_anchor.
-  Block sums;
+  /// `own` is log₂ (Γ_i / Γ_anchor), and `half` log₂ of the decay before and after the anchor.
+  LogDecays::Sums sums;
 
   QDELTA_DEVICE explicit AnchoredDecay(const LogDecays& g)
-      : sums(g.sums([](int i, int j) { return float(j <= i) - float(j < 8 && i != 7); })) {}
+      : sums(g.sums([](int i, int j) { return float(j <= i) - float(j < 8); })) {}
 
   /// For this lane's keys.
   template <class T>
   [[nodiscard]] QDELTA_DEVICE bool is_mild() const {
     bool mild = true;
 #pragma unroll
-    for (const float sum : sums.values) mild &= fabsf(sum) <= kMildDecay<T>;
+    for (const float sum : sums.own.values) mild &= fabsf(sum) <= kMildDecay<T>;
     return mild;
-  }
-
-  /// Γ_i / Γ_anchor or its inverse, from the powers of two of the sums or of their negatives.
-  QDELTA_DEVICE static Block ratios(const Block& powers) {
-    return Block::of([&](int e) { return (e & 2) == 0 && Block::row(0) == 7 ? 1 : powers[e]; });
-  }
-  /// The decay before the anchor (`half` 0) or after it, from the same powers.
-  QDELTA_DEVICE static Block of_half(const Block& powers, int half) {
-    Block decay;
-#pragma unroll
-    for (const int e : {0, 1, 4, 5}) {
-      decay[e] = decay[e + 2] = __shfl_sync(kAllLanes, powers[e + 2 * half], lane_id() | 28);
-    }
-    return decay;
   }
 };
 
@@ -97,11 +83,10 @@ struct Subchunk {
   QDELTA_DEVICE Subchunk(const Vectors<T>& in, int row, int key, const AnchoredDecay& decay,
                          OwnGram& gram) {
     load(in, row, key, gram);
-    const Block powers = decay.sums.exp2();
-    before = AnchoredDecay::of_half(powers, 0);
-    after = AnchoredDecay::of_half(powers, 1);
-    decay_readers(AnchoredDecay::ratios(powers));
-    k = k * AnchoredDecay::ratios((decay.sums * -1.0F).exp2());
+    before = decay.sums.half[0].exp2();
+    after = decay.sums.half[1].exp2();
+    decay_readers(decay.sums.own.exp2());
+    k = k * (decay.sums.own * -1.0F).exp2();
     multiply(Fragment<T>(k), true, gram.xk, gram.qk);
     total = before * after;
   }

@@ -63,15 +63,19 @@ struct Diagonal {
     auto& block = values[lane_id() / kLanes];
     const int column = lane_id() % kLanes;
     float left[16], right[16];
+    auto place = static_cast<float>(column);
+    ptx::fence_operand(place);  // or a loop around this would keep the identity in registers
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      left[i] = i == column ? 1.0F : 0.0F;
-      right[i] = i == column + kLanes ? 1.0F : 0.0F;
+      left[i] = static_cast<float>(i) == place ? 1.0F : 0.0F;
+      right[i] = static_cast<float>(i - kLanes) == place ? 1.0F : 0.0F;
+      AlignedVector<float, 4> row;
 #pragma unroll
       for (int j = 0; j < i; ++j) {
-        left[i] += block[i][j] * left[j];
-        if (j >= kLanes) right[i] += block[i][j] * right[j];
+        if (j % 4 == 0) row = reinterpret_cast<const AlignedVector<float, 4>&>(block[i][j]);
+        left[i] += row[j % 4] * left[j];
+        if (j >= kLanes) right[i] += row[j % 4] * right[j];
       }
     }
     __syncwarp();

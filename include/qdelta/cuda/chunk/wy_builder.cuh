@@ -6,7 +6,8 @@
 
 namespace qdelta::detail::gpu {
 
-template <class T, class Wy>
+/// With `kPerKey`, the decay is already in the Gram matrices and the vectors.
+template <class T, class Wy, bool kPerKey>
 class WyBuilder {
  public:
   static constexpr int kTokens = Wy::kTokens;
@@ -25,19 +26,13 @@ class WyBuilder {
   /// here, and is applied afterwards.
   template <int kKeys>
   QDELTA_DEVICE void add_keys(const Vectors<T>& in, bool last) {
-    if (kFused && p_.x_kind == XKind::none && !p_.l2norm) {
-      gram_.template add_keys<kKeys, false>(in, [](int, const Fragment<T>&) {});
+    if (p_.l2norm) add_squares<kKeys>(in.q, weights_.q_norm);
+    if (p_.l2norm && p_.x) add_squares<kKeys>(in.k, weights_.k_norm);
+    if (kTokens == kFusedChunk && p_.x_kind == XKind::none && !p_.l2norm) {
+      gram_.template add_query_products<kKeys>(in);
       return;
     }
-    if (p_.l2norm && !kFused) add_squares<kSide, kKeys>(in.q, weights_.q_norm);
-    if (p_.l2norm && p_.x) add_squares<kSide, kKeys>(in.k, weights_.k_norm);
-    // In the fused kernel the consumers keep the tensor cores busy, and FMAs fill the waits.
-    RowProducts q_squares[kSide] = {};
-    gram_.template add_keys<kKeys, true>(in, [&](int b, const Fragment<T>& q) {
-      if (kFused) q_squares[b].add(q.widened(), q.widened());
-    });
-#pragma unroll
-    for (int b = 0; b < kSide && kFused; ++b) q_squares[b].put(weights_.q_norm + 16 * b);
+    gram_.template add_products<kKeys>(in);
     if (!last || !p_.l2norm || p_.x) return;
 #pragma unroll
     for (int b = 0; b < kSide; ++b) gram_.xk[lower(b, b)].put_diagonal(weights_.k_norm + 16 * b);
@@ -47,7 +42,7 @@ class WyBuilder {
   QDELTA_DEVICE void finish(int length, Diagonal<kSide>& diagonal, Wy& wy,
                             typename Wy::LowHalfOfT& t_low) {
     __syncwarp();
-    weights_.finish(p_, wy);
+    weights_.template finish<kPerKey>(p_, wy);
     __syncwarp();
     for_each_lower<kSide>([&](int i, int j) { apply_weights(i, j); });
     __syncwarp();
@@ -63,8 +58,6 @@ class WyBuilder {
   }
 
  private:
-  static constexpr bool kFused = kTokens == kFusedChunk;
-
   QDELTA_DEVICE void store(Triangle which, int i, int j, const Fragment<T>& block) const {
     triangles_.store(triangle_row(which, i), triangle_column(which, i, j), block);
   }
@@ -74,7 +67,8 @@ class WyBuilder {
   QDELTA_DEVICE void apply_weights(int i, int j) {
     const GramWeights<kTokens>& s = weights_;
     const auto rows = [&](const float* numbers) { return Block::by_row(numbers + 16 * i); };
-    const Block weight = Block::by_column(s.to_write + 16 * j) * s.decays(16 * i, 16 * j);
+    Block weight = Block::by_column(s.to_write + 16 * j);
+    if (!kPerKey) weight = weight * s.decays(16 * i, 16 * j);
     Block& xk = gram_.xk[lower(i, j)];
     const Block& qk = gram_.qk[lower(i, j)];
     xk = weight *
@@ -101,8 +95,11 @@ class WyBuilder {
       store(Triangle::t, i, i + 1, Fragment<T>{});
       store(Triangle::p, i, i + 1, Fragment<T>{});
     }
-    const float off_diagonal = warp_sum(squares[0] + squares[1]) - kTokens;
-    return off_diagonal > kIllConditioned * static_cast<float>(length);
+    // Integers are summed over a warp in one instruction.
+    constexpr float kUnit = 0x1p16F;
+    const auto own = static_cast<unsigned>(kUnit * fminf(squares[0] + squares[1], 2 * kTokens));
+    return __reduce_add_sync(kAllLanes, own) >
+           static_cast<unsigned>(kUnit * (kTokens + kIllConditioned * static_cast<float>(length)));
   }
 
   QDELTA_DEVICE void store_t_low(typename Wy::LowHalfOfT& t_low) const {

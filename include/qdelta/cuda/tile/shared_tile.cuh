@@ -40,6 +40,13 @@ struct Tile {
     fragment.words[1] = second;
     return fragment;
   }
+  /// Eight of its rows over the same of `other`, which has the same stride.
+  [[nodiscard]] QDELTA_DEVICE Fragment<T> load_over(Tile other, int row, int column) const {
+    const Tile own{base + ((lane_id() & 8) != 0 ? other.base - base : 0), panel_stride};
+    Fragment<T> fragment;
+    ptx::ldmatrix(fragment.words, own.at(row, column, lane_id() % 8, lane_id() / 16 * 8));
+    return fragment;
+  }
   [[nodiscard]] QDELTA_DEVICE Fragment<T> load_transposed(int row, int column) const {
     Fragment<T> fragment;
     ptx::ldmatrix_trans(fragment.words, transposed_row(row, column));
