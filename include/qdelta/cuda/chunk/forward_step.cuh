@@ -12,7 +12,6 @@ template <class T, int kPanels, bool kReplay, class Wy = WyFactors,
 class ForwardStep : public StateFragment<T, kPanels, kSpareRegisters> {
  public:
   static constexpr ScanKind kKind = kReplay ? ScanKind::replay : ScanKind::forward;
-  using StateFragment<T, kPanels, kSpareRegisters>::StateFragment;
 
   QDELTA_DEVICE void step(const Operands<T, Wy>& in, const PingPong& ping_pong) {
     Block xs_qs[2 * kSide], u[kSide], out[kSide];

@@ -29,7 +29,8 @@ class JobStates {
   }
 
   [[nodiscard]] QDELTA_DEVICE State initial() const {
-    State state(config_.maps ? column_ - plan_.map_column() : -kWarpColumns);
+    State state;
+    if (config_.maps) state.set_identity(column_ - plan_.map_column());
     const int index = job_.entry.index;
     const bool segmented = job_.segment.length() < job_.whole.length();
     const Index slot = initial_columns().slot;
@@ -54,7 +55,7 @@ class JobStates {
       for (auto at = static_cast<unsigned>(job_.segment.begin - job_.whole.begin); at < end;) {
         const unsigned snapshot = every == kNever ? 0 : at / every;
         const unsigned due = (snapshot + 1) * every;
-        scan_chunks(plan_.chunks.count_in(min(due, end) - at));
+        scan_chunks(every == kNever ? job_.chunks : plan_.chunks.count_in(min(due, end) - at));
         if (due <= end) store_snapshot(state, snapshot);
         at = due;
       }

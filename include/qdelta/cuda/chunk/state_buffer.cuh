@@ -84,10 +84,20 @@ class StateBuffer {
   template <class State>
   QDELTA_DEVICE bool exchange(State& state, const PoolColumns& to) {
     const bool filled = filled_;
-    filled ? loaded_.wait(phase_) : wait_for_store();
-    phase_ ^= int{filled};
+    const Places places(all_.keys_are_contiguous, base_);
+    if (filled) {
+      loaded_.wait(phase_);
+      phase_ ^= 1;
+      state.for_each_block([&](int b, Block& block) {
+        const Block leaving = places.ordered(block);
+        block = places.ordered(Block::of([&](int e) { return places.at(b, e); }));
+        places.store(b, leaving);
+      });
+    } else {
+      wait_for_store();
+      state.for_each_block([&](int b, Block& block) { places.store(b, places.ordered(block)); });
+    }
     filled_ = false;
-    state.exchange([&](int b, int e) -> float& { return element(b, e); });
     ptx::fence_async_proxy();
     __syncwarp();
     if (to.slot >= 0 && ptx::elect_one()) {
@@ -110,13 +120,37 @@ class StateBuffer {
     move(corner);
   }
 
-  /// Under TMA's 64-byte swizzle.
-  [[nodiscard]] QDELTA_DEVICE float& element(int b, int e) const {
-    const int row = all_.keys_are_contiguous ? Block::row(e) : Block::column(e);
-    const int column = all_.keys_are_contiguous ? Block::column(e) : Block::row(e);
-    return reinterpret_cast<float*>(base_ +
-                                    b * kStateBlockBytes)[16 * row + (column ^ (row & 6) * 2)];
-  }
+  /// Where a lane's elements of each block lie, under TMA's 64-byte swizzle. Half of the lanes take
+  /// theirs in swapped pairs, which avoids bank conflicts.
+  class Places {
+   public:
+    QDELTA_DEVICE Places(bool keys_are_contiguous, std::byte* base)
+        : swapped_((lane_id() & (keys_are_contiguous ? 8 : 1)) != 0) {
+      const auto offset = [&](int column, int key) {
+        const int outer = keys_are_contiguous ? column : key;
+        return 16 * outer + ((keys_are_contiguous ? key : column) ^ (outer & 6) * 2);
+      };
+      const int first = offset(Block::row(0), Block::column(0) + int{swapped_});
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        first_[e] = reinterpret_cast<float*>(base) + (first ^ offset((e & 2) * 4, (e & 1) + (e & 4) * 2));
+      }
+    }
+
+    /// From the order of a block to that of the places, or back.
+    [[nodiscard]] QDELTA_DEVICE Block ordered(const Block& block) const {
+      return Block::of([&](int e) { return swapped_ ? block[e ^ 1] : block[e]; });
+    }
+    [[nodiscard]] QDELTA_DEVICE float& at(int b, int e) const { return first_[e][16 * 16 * b]; }
+    QDELTA_DEVICE void store(int b, const Block& block) const {
+#pragma unroll
+      for (int e = 0; e < 8; ++e) at(b, e) = block[e];
+    }
+
+   private:
+    bool swapped_;
+    float* first_[8];
+  };
 
   const StateBuffers& all_;
   std::byte* base_;

@@ -73,8 +73,8 @@ struct StateColumns {
 template <class T, int kPanels, bool kSpareRegisters = (kPanels <= 2)>
 class StateFragment {
  public:
-  /// Zeros, or columns [first, first + 16) of the identity.
-  QDELTA_DEVICE explicit StateFragment(int first = -kWarpColumns) {
+  /// To columns [first, first + 16) of the identity.
+  QDELTA_DEVICE void set_identity(int first) {
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
       state_[b] = Block::of(
@@ -103,23 +103,18 @@ class StateFragment {
     }
   }
 
-  /// Swaps element e of block b with `other(b, e)`.
-  template <class Other>
-  QDELTA_DEVICE void exchange(Other other) {
+  /// Calls `visit(b, block)` for keys [16 b, 16 b + 16).
+  template <class Visit>
+  QDELTA_DEVICE void for_each_block(Visit visit) {
 #pragma unroll
-    for (int b = 0; b < kBlocks; ++b) {
-      const Block taken = Block::of([&](int e) { return other(b, e); });
-#pragma unroll
-      for (int e = 0; e < 8; ++e) other(b, e) = state_[b][e];
-      state_[b] = taken;
-    }
+    for (int b = 0; b < kBlocks; ++b) visit(b, state_[b]);
   }
 
   [[nodiscard]] QDELTA_DEVICE bool finite() const {
-    float zero = 0;
+    float zeros[4] = {};
 #pragma unroll
-    for (int i = 0; i < 8 * kBlocks; ++i) zero += 0 * state_[i / 8][i % 8];
-    return __all_sync(kAllLanes, zero == 0) != 0;
+    for (int i = 0; i < 8 * kBlocks; ++i) zeros[i % 4] += 0 * state_[i / 8][i % 8];
+    return in_all_lanes(zeros[0] + zeros[1] + zeros[2] + zeros[3] == 0);
   }
 
   /// Stores S in 16 bits, as rows [row, row + 16) of one `FragmentTile` for each panel of keys.
@@ -187,7 +182,7 @@ class StateFragment {
       state_[i / 8][i % 8] = ptx::renamed(state_[i / 8][i % 8]);
   }
 
-  Block state_[kBlocks];  ///< Sᵀ, 16 keys to a block
+  Block state_[kBlocks]{};  ///< Sᵀ, 16 keys to a block
 
  private:
   template <class Stored, class Visit>
