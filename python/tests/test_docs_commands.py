@@ -1,6 +1,7 @@
 """The manual's shell commands work, and no block of C, C++ or CMake is left without a test."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -55,6 +56,19 @@ def test_the_transcript_of_explain_is_what_it_prints():
     printed = subprocess.check_output([PROGRAM, *command.split()[2:]], cwd=ROOT, text=True)
     on_any_processor = [line for line in lines if not re.search("threads|bytes", line)]
     assert set(on_any_processor) <= set(printed.splitlines())
+
+
+def test_the_transcript_of_check_is_what_it_prints(tmp_path):
+    recording = Path(os.getenv("QDELTA_EXTRA_CASES", ""), "wrong/authors-qdelta-bf16.safetensors")
+    if not PROGRAM.exists() or not recording.exists():
+        pytest.skip("it needs the program, and the recording in QDELTA_EXTRA_CASES")
+    [transcript] = blocks(ROOT / "docs/how-to/checker.md", "console")
+    command, *lines = transcript.splitlines()
+    words = command.split()[2:]
+    (tmp_path / words[-1]).write_bytes(recording.read_bytes())
+    done = subprocess.run([PROGRAM, *words], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert [line for line in lines if line.removesuffix(" ...") not in done.stdout] == []
 
 
 @commands("make ")
