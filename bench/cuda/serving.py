@@ -71,5 +71,8 @@ def eager() -> Rows:
         row = _eager_row("the same, with autograd on the calling thread", _layers(training, 1))
     yield row
     yield _eager_row("four such layers in one backward pass", _layers(training, 4))
+    x = torch.ones(8, device=DEVICE, requires_grad=True)
+    d_y = torch.ones_like(x)
+    yield _eager_row("torch alone: y = −x, training", lambda: torch.autograd.grad(-x, x, d_y))
     for w in (Workload("GDN", *size, 16, 32) for size in ((2, 2048), (1, 512), (1, 1))):
         yield _eager_row(str(w), QDELTA.work(w.rule, draw(w)))
