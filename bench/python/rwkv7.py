@@ -18,13 +18,12 @@ LOWEST_LOG_DECAY = -math.exp(-0.5)  # of RWKV-7's layer, which tells FLA's kerne
 
 Function = Callable[..., Any]
 
+BOUND: dict[str, Any] = {"safe_gate": True, "lower_bound": LOWEST_LOG_DECAY, "chunk_size": 64}
 FUNCTIONS: dict[str, Function] = {
-    "qdelta": qdelta.fla.chunk_rwkv7,
-    "qdelta, compiled": torch.compile(qdelta.fla.chunk_rwkv7, fullgraph=True),
+    "qdelta, bounded decay": functools.partial(qdelta.fla.chunk_rwkv7, **BOUND),
+    "FLA, bounded decay": functools.partial(chunk_rwkv7, **BOUND),
+    "qdelta, any decay": qdelta.fla.chunk_rwkv7,
     "FLA, any decay": chunk_rwkv7,
-    "FLA, bounded decay": functools.partial(
-        chunk_rwkv7, safe_gate=True, lower_bound=LOWEST_LOG_DECAY, chunk_size=64
-    ),
 }
 
 

@@ -1,23 +1,18 @@
 """The layer's convolution and SiLU as one operator, for `torch.compile` on a GPU.
 
-The compiler's own backward pass would go over the activations four times. Triton comes with it
-on Linux, and is imported only when the operator runs.
+The compiler's own backward pass would go over the activations four times.
 """
 
-import importlib.util
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qdelta._tracing import is_exporting
-
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
+from qdelta import _fusion
 
 
 def can_fuse(x: Tensor, weight: Tensor) -> bool:
-    compiled = _HAS_TRITON and torch.compiler.is_compiling() and not is_exporting()
-    return compiled and x.is_cuda and weight.shape[1] == 4 and x.dtype != torch.float64
+    return _fusion.is_compiled() and _fusion.can_fuse(x) and weight.shape[1] == 4
 
 
 def _blank_parts(x: Tensor, weight: Tensor, keys: int) -> list[Tensor]:

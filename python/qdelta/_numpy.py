@@ -66,10 +66,6 @@ def flip(array: Any, axis: int) -> Any:
     return np.flip(array, axis).copy()
 
 
-def is_readable(array: Any) -> bool:
-    return True
-
-
 def split_tokens(array: Any, size: int) -> Any:
     """[B, T, ...] in parts of `size` tokens, of which there is at least one."""
     return np.split(array, range(size, array.shape[1], size), 1)

@@ -10,7 +10,7 @@ from qdelta._call import DIFFERENTIABLE, RAW_GATES, Call, bad, require_arrays, t
 from qdelta._padding import zero_padding
 from qdelta._raw_gates import widen, without_raw_gates
 from qdelta._schemas import ADVANCE, FORWARD, join
-from qdelta._tracing import is_traced, need_gradient
+from qdelta._tracing import need_gradient
 
 __all__ = [
     "advance",
@@ -20,7 +20,6 @@ __all__ = [
     "explain",
     "flip",
     "forward",
-    "is_readable",
     "library",
     "ones",
     "split_tokens",
@@ -137,10 +136,6 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def flip(tensor: Tensor, axis: int) -> Tensor:
     return tensor.flip(axis)
-
-
-def is_readable(array: Tensor) -> bool:
-    return array.is_cpu and not is_traced()
 
 
 def split_tokens(array: Tensor, size: int) -> list[Tensor]:

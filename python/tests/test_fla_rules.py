@@ -3,17 +3,31 @@
 import functools
 import itertools
 import math
+import re
+from unittest import mock
 
 import pytest
 import torch
-from support import as_numpy, assert_near, assert_padding_is_not_read, each, gradients, single
+from support import (
+    as_numpy,
+    assert_near,
+    assert_padding_is_not_read,
+    each,
+    gradients,
+    leaves,
+    single,
+)
+from torch.cuda import CUDAGraph
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import normalize
 
 import qdelta
 from qdelta import fla
-from qdelta._layer_kernel import intercept
+from qdelta._kernels import run
+from qdelta.fla import _torch_choice
 
 HEADS, KEYS, VALUES, STEPS = 2, 8, 6, 3
+ANY_DECAY = [-math.inf, -1e6, -90, -29, -12, -0.1, 0]
 
 
 def outer(keys, values):
@@ -142,9 +156,7 @@ def test_results_and_gradients(name, bounds):
         assert_near(out, equations(**narrow)[0], tolerance)
 
 
-@pytest.mark.parametrize(
-    "decays", [[-math.inf], [-math.inf, -1e6, -90, -29, -12, -0.1, 0]], ids=str
-)
+@pytest.mark.parametrize("decays", [[-math.inf], ANY_DECAY], ids=str)
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if "retention" not in name])
 def test_any_decay(name, decays):
     wide, equations = make_case(name, tokens=70, decays=decays), functools.partial(textbook, name)
@@ -154,16 +166,46 @@ def test_any_decay(name, decays):
     assert_near(gradients(ours(name), case), gradients(equations, case), 2e-5)
 
 
-@pytest.mark.parametrize("reverse", [False, True])
-def test_dplrs_full_decay_leaves_nothing_of_a_state(reverse):
-    name = "fused_recurrent_dplr_delta_rule"
-    case = single(make_case(name, [0, 33, 40])) | {"reverse": reverse}
-    first = [32, 39] if reverse else [0, 33]
-    case["gk"][:, first], case["a"][:, first] = -math.inf, 0
+def erased_case(name, tokens=40):
+    """The first token reads nothing and has α = 0, so that no trace of a vast state may remain."""
+    case = single(make_case(name, tokens=tokens))
+    decay, reader = ("g", "p") if "comba" in name else ("w" if "rwkv7" in name else "gk", "a")
+    case[decay][:, 0], case[reader][:, 0] = -math.inf, 0
+    return case | {"initial_state": case["initial_state"] * 1e30}
+
+
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if re.search("dplr|comba", name)])
+def test_a_full_decay_leaves_nothing_of_a_state(name):
+    case = erased_case(name)
     want = textbook(name, **case)
-    case["initial_state"] *= 1e30
     assert_near(ours(name)(**case), want)
     assert_near(ours(name)(**as_numpy(case)), want)
+    assert not gradients(ours(name), case)["initial_state"].any()
+
+
+def test_a_full_decay_in_reverse():
+    name = "fused_recurrent_dplr_delta_rule"
+    case = single(make_case(name, [0, 33, 40])) | {"reverse": True}
+    case["gk"][:, [32, 39]], case["a"][:, [32, 39]] = -math.inf, 0
+    case["initial_state"] *= 1e30
+    assert_near(ours(name)(**case), textbook(name, **case))
+
+
+@pytest.mark.parametrize(
+    ("promise", "steps"),
+    [({}, 3), ({"lower_bound": -31.0}, 3), ({"lower_bound": -30}, 2), ({"safe_gate": True}, 2)],
+)
+def test_a_tracer_that_cannot_look_at_the_decay_goes_by_the_callers_bound(promise, steps):
+    case = single(make_case("chunk_rwkv7", tokens=5))
+    traced = make_fx(lambda case: ours("chunk_rwkv7")(**case, **promise))(case)
+    (call,) = traced.graph.find_nodes(op="call_function", target=torch.ops.qdelta.forward.default)
+    assert call.args[0].meta["val"].shape[1] == 5 * steps
+    assert_near(traced(case), textbook("chunk_rwkv7", **case))
+
+
+def test_a_bound_that_is_not_negative_is_refused():
+    with pytest.raises(qdelta.Error, match=r"^lower_bound: expected a negative number, got 5"):
+        ours("chunk_rwkv7")(**make_case("chunk_rwkv7"), lower_bound=5)
 
 
 @pytest.mark.filterwarnings("ignore:`transpose_state_layout`")
@@ -182,31 +224,90 @@ def test_dplrs_strong_decay_with_a_value_first_state_and_the_default_scale():
 
 
 @pytest.mark.parametrize("name", ["chunk_dplr_delta_rule", "chunk_comba"])
-def test_any_decay_under_a_compiler(name):
-    case = single(make_case(name, decays=[-math.inf, -90, -29, -12, -0.1, 0]))
+def test_any_decay_under_a_compiler(name, monkeypatch):
+    """One graph serves a mild decay, for which it divides, and a full one."""
+    torch.compiler.reset()
+    three_steps = mock.Mock(wraps=_torch_choice.without_division)
+    monkeypatch.setattr(_torch_choice, "without_division", three_steps)
     compiled = torch.compile(ours(name), backend="aot_eager", fullgraph=True)
-    assert_near(gradients(compiled, case), gradients(functools.partial(textbook, name), case), 2e-5)
+    equations = functools.partial(textbook, name)
+    for decays in (None, ANY_DECAY):
+        case = single(make_case(name, decays=decays))
+        assert_near(gradients(compiled, case), gradients(equations, case), 2e-5)
+        assert three_steps.call_count == (2 if decays else 0)
+    case = erased_case(name)
+    assert_near(compiled(**leaves(case)), equations(**case))
 
 
-@pytest.mark.skipif(not (qdelta.has_cuda and torch.cuda.is_available()), reason="no GPU")
-@pytest.mark.parametrize("decays", [None, [-math.inf, -1e6, -90, -29, -12, -0.1, 0]], ids=str)
-@pytest.mark.parametrize("name", ["chunk_rwkv7", "chunk_comba"])
-def test_any_decay_on_the_tensor_cores(name, decays, monkeypatch):
+@pytest.fixture
+def heads_of_64(monkeypatch):
+    if not (qdelta.has_cuda and torch.cuda.is_available()):
+        pytest.skip("no GPU")
     for size in ("KEYS", "VALUES"):
         monkeypatch.setitem(globals(), size, 64)
-    case, kernels = each(make_case(name, tokens=100, decays=decays), torch.Tensor.bfloat16), []
-    case |= {key: case[key].float() for key in case.keys() & {"w", "g", "initial_state"}}
-    on_gpu, equations = each(case, torch.Tensor.cuda), functools.partial(textbook, name)
 
-    def noted(call, proceed):
+
+def for_tensor_cores(case):
+    wide = {key: case[key].float() for key in case.keys() & {"w", "g", "initial_state"}}
+    return each(case, torch.Tensor.bfloat16) | wide
+
+
+def on_gpu(function):
+    def moved(**case):
+        given = {key: x.cuda() if torch.is_tensor(x) else x for key, x in case.items()}
+        return tuple(result.cpu() for result in function(**given))
+
+    return moved
+
+
+@pytest.mark.usefixtures("heads_of_64")
+@pytest.mark.parametrize("decays", [None, [-29, -12, -0.1, 0], ANY_DECAY], ids=str)
+@pytest.mark.parametrize("name", ["chunk_rwkv7", "chunk_comba"])
+def test_any_decay_on_the_tensor_cores(name, decays, monkeypatch):
+    case, kernels = for_tensor_cores(make_case(name, tokens=100, decays=decays)), []
+
+    def noted(call, final_state):
         kernels.append(qdelta.explain(**call._asdict()).kernel)
-        return proceed(call)
+        return run(call, final_state)
 
-    with intercept(noted):
-        assert_near(ours(name)(**on_gpu), equations(**case), 8e-3)
-    assert kernels in (["chunked-wgmma"], ["chunked-mma"])
-    got = gradients(lambda **inputs: [t.cpu() for t in ours(name)(**inputs)], on_gpu)
-    assert_near(got, gradients(equations, case), 2e-2)
+    monkeypatch.setattr(qdelta._layer_kernel, "run", noted)
+    equations = functools.partial(textbook, name)
+    assert_near(on_gpu(ours(name))(**case), equations(**case), 8e-3)
+    assert kernels in (["chunked-fused"], ["chunked-wgmma"], ["chunked-mma"])
+    assert_near(gradients(on_gpu(ours(name)), case), gradients(equations, case), 2e-2)
+
+
+@pytest.mark.usefixtures("heads_of_64")
+@pytest.mark.parametrize("name", ["chunk_rwkv7", "chunk_comba"])
+def test_a_full_decay_on_a_gpu_eagerly_compiled_and_in_a_graph(name):
+    torch.compiler.reset()
+    case = for_tensor_cores(erased_case(name))
+    want, compiled = textbook(name, **case), torch.compile(ours(name), backend="aot_eager")
+    for function in (ours(name), compiled):
+        assert_near(on_gpu(function)(**case), want, 8e-3)
+        mild, graph = each(for_tensor_cores(make_case(name)), torch.Tensor.cuda), CUDAGraph()
+        with torch.cuda.graph(graph):
+            results = function(**mild)
+        for key, tensor in mild.items():
+            tensor.copy_(case[key])
+        graph.replay()
+        assert_near(results, want, 8e-3)
+    case = for_tensor_cores(make_case(name))
+    equations = functools.partial(textbook, name)
+    assert_near(gradients(on_gpu(compiled), case), gradients(equations, case), 2e-2)
+
+
+@pytest.mark.usefixtures("heads_of_64")
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("decays", [None, [-math.inf, -0.1, 0]], ids=["two steps", "three"])
+def test_fused_steps_with_odd_sizes_and_packed_sequences(decays, dtype, tolerance, monkeypatch):
+    for size, value in (("HEADS", 19), ("KEYS", 24), ("VALUES", 56)):
+        monkeypatch.setitem(globals(), size, value)
+    name = "chunk_dplr_delta_rule"
+    case = each(make_case(name, [0, 33, 33, 50], decays=decays), lambda tensor: tensor.to(dtype))
+    function, equations = on_gpu(ours(name)), functools.partial(textbook, name)
+    assert_near(function(**case), equations(**case), tolerance)
+    assert_near(gradients(function, case), gradients(equations, case), tolerance)
 
 
 @pytest.mark.parametrize("bounds", [None, [0, 5, 5, 21]])
@@ -222,8 +323,9 @@ def test_reverse(name, bounds):
 @pytest.mark.parametrize(
     "name", [name for name in FUNCTIONS if name.endswith(("comba", "gdn2", "product"))]
 )
-def test_the_l2_norm_and_grouped_heads(name):
-    case = single(make_case(name))
+@pytest.mark.parametrize("decays", [None, ANY_DECAY], ids=str)
+def test_the_l2_norm_and_grouped_heads(name, decays):
+    case = single(make_case(name, decays=decays))
     shared = {key: case[key][:, :, :1] for key in case.keys() & {"q", "k", "p"}}
     want = textbook(name, **case | {key: x.expand_as(case[key]) for key, x in shared.items()})
     longer = {key: 5 * x for key, x in shared.items()}
@@ -231,8 +333,9 @@ def test_the_l2_norm_and_grouped_heads(name):
 
 
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if "product" not in name])
-def test_tokens_after_the_last_bound_are_padding(name):
-    assert_padding_is_not_read(ours(name), make_case(name, [0, 2, 7]))
+@pytest.mark.parametrize("decays", [None, [-200, -0.1]], ids=str)
+def test_tokens_after_the_last_bound_are_padding(name, decays):
+    assert_padding_is_not_read(ours(name), make_case(name, [0, 2, 7], decays=decays))
 
 
 @EVERY_FUNCTION

@@ -9,7 +9,7 @@ from qdelta._layer_kernel import layer_kernel
 from qdelta.fla._gates import zeros
 
 
-def _reversed_tokens(array: Any, bounds: Any) -> Any:
+def reversed_tokens(array: Any, bounds: Any) -> Any:
     """Last to first, with any padding still at the end. Doing it twice undoes it."""
     backend, tokens = backend_of(array), array.shape[1]
     if bounds is None:
@@ -17,18 +17,25 @@ def _reversed_tokens(array: Any, bounds: Any) -> Any:
     return array[:, (bounds[-1] - 1 - backend.arange(array, tokens)) % max(tokens, 1)]
 
 
-def _reversed(call: Call) -> Call:
+def reversed_call(call: Call) -> Call:
     """Tokens last to first. Packed sequences then come last to first too."""
     flip, bounds = backend_of(call.q).flip, call.cu_seqlens
     if bounds is not None and shape_of("cu_seqlens", bounds, "[N + 1]", 1)[0] == 0:
         raise bad("cu_seqlens", "[N + 1]", [0])
     given = {name: getattr(call, name) for name in PER_TOKEN if getattr(call, name) is not None}
-    call = call._replace(**{name: _reversed_tokens(a, bounds) for name, a in given.items()})
+    call = call._replace(**{name: reversed_tokens(a, bounds) for name, a in given.items()})
     if bounds is None:
         return call
     state = None if call.initial_state is None else flip(call.initial_state, 0)
     # The first and the last bound stay as they are, for the kernels to refuse if they are bad.
     return call._replace(initial_state=state, cu_seqlens=bounds[0] + bounds[-1] - flip(bounds, 0))
+
+
+def reversed_results(out: Any, state: Any, bounds: Any) -> tuple[Any, Any]:
+    """Those of a `reversed_call`, in the order of the call that it came from."""
+    if state is not None and bounds is not None:
+        state = backend_of(state).flip(state, 0)
+    return reversed_tokens(out, bounds), state
 
 
 def _device(array: Any) -> Any:
@@ -54,11 +61,9 @@ def evaluate(
     call: Call, output_final_state: bool, reverse: bool = False, out: Any = None
 ) -> tuple[Any, Any]:
     """The output, in q's type as FLA has it, and the final state or None."""
-    result, state = layer_kernel(_reversed(call) if reverse else call, bool(output_final_state))
+    result, state = layer_kernel(reversed_call(call) if reverse else call, bool(output_final_state))
     if reverse:
-        result = _reversed_tokens(result, call.cu_seqlens)
-        if state is not None and call.cu_seqlens is not None:
-            state = backend_of(state).flip(state, 0)
+        result, state = reversed_results(result, state, call.cu_seqlens)
     return deliver(result, call.q.dtype, out), state
 
 

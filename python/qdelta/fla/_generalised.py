@@ -4,23 +4,22 @@ from typing import Any
 
 from qdelta._call import Array, ArrayT, Call, bad, shape_of
 from qdelta._kernels import backend_of
+from qdelta.fla._choice import evaluate_undecayed
 from qdelta.fla._evaluate import evaluate, evaluate_with_chunk_states
 from qdelta.fla._gates import beta_fields, decay_fields, require_bound
 from qdelta.fla._options import CHUNK_SIZE, refuse, take_keywords
 from qdelta.fla._rewrite import (
-    for_tensor_cores,
     interleaved,
     normalised,
     one_step_of_each_token,
     per_value_head,
-    reading_before_decay,
     require_shape,
     zero_padding,
     zeros_like,
 )
 
 
-def _comba(call: Call, p: Any) -> Call:
+def _comba(call: Call, p: Any, final_state: bool) -> tuple[Any, Any]:
     """S = αS + βk (v − Sᵀp)ᵀ: x is p, and meets the state before it decays."""
     p = call.k if p is None else p
     require_shape("p", p, call.v, call.k.shape)
@@ -28,9 +27,9 @@ def _comba(call: Call, p: Any) -> Call:
     p, g = zero_padding(call.cu_seqlens, p, call.g)
     p = per_value_head(normalised(p) if call.l2norm else p, call.v)
     require_shape("k", call.k, call.v, (*call.v.shape[:2], *call.k.shape[2:]))
-    x, g = reading_before_decay(p, g)
-    x = for_tensor_cores(x, call.v, call.method)
-    return call._replace(x=x, g=g, **beta_fields(call.beta, call.v))
+    call = call._replace(x=p, g=g, **beta_fields(call.beta, call.v))
+    require_shape("beta", call.beta, call.v, call.v.shape[:3])
+    return evaluate_undecayed(call, None, final_state)
 
 
 def chunk_comba(
@@ -52,7 +51,7 @@ def chunk_comba(
         q, k, v, g=g, beta=beta, initial_state=initial_state, cu_seqlens=cu_seqlens, scale=scale,
         l2norm=use_qk_l2norm_in_kernel,
     )  # fmt: skip
-    return evaluate(_comba(call, p), output_final_state)
+    return _comba(call, p, output_final_state)
 
 
 def fused_recurrent_comba(
@@ -73,7 +72,7 @@ def fused_recurrent_comba(
         q, k, v, g=g, beta=beta, initial_state=initial_state, cu_seqlens=cu_seqlens, scale=scale,
         l2norm=use_qk_l2norm_in_kernel, method="recurrent",
     )  # fmt: skip
-    return evaluate(_comba(call, p), output_final_state)
+    return _comba(call, p, output_final_state)
 
 
 def _gdn2(call: Call, b: Any, w: Any) -> Call:

@@ -3,11 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from qdelta._call import Method, bad, shape_of
+from qdelta._call import bad, shape_of
 from qdelta._kernels import backend_of
-
-# A decay of e to these powers leaves far less of the state than its rounding error.
-_LOWEST_LOG_DECAY = {4: -30.0, 8: -100.0}
 
 
 def require_shape(name: str, array: Any, like: Any, shape: Sequence[int]) -> None:
@@ -38,29 +35,6 @@ def per_value_head(vectors: Any, v: Any) -> Any:
     if not heads or value_heads % heads:
         raise bad("k", f"a number of heads that divides Hv = {value_heads}", heads)
     return vectors[:, :, [head * heads // value_heads for head in range(value_heads)]]
-
-
-def reading_before_decay(x: Any, g: Any) -> tuple[Any, Any]:
-    """x and g for a rule whose x meets the state S before it decays, where ours meets S' = αS.
-
-    Sᵀx = S'ᵀ(x / α). So that this holds at α = 0 too, α is raised to a tiny floor.
-    """
-    backend = backend_of(g)
-    x, g = backend.widen(x), backend.widen(g)
-    g = backend.cast(g, x.dtype) if x.itemsize > g.itemsize else g
-    g = g.clip(min=_LOWEST_LOG_DECAY[g.itemsize])
-    return x * backend.library.exp(-(g if g.ndim == 4 else g[..., None])), g
-
-
-def is_seen_below_floor(g: Any) -> bool:
-    """False for an array that a tracer stands in for, or that is on a GPU and would stall it."""
-    return backend_of(g).is_readable(g) and bool((g < _LOWEST_LOG_DECAY[max(g.itemsize, 4)]).any())
-
-
-def for_tensor_cores(x: Any, v: Any, method: Method) -> Any:
-    """They take x only in the type of v. fp16 has not the range for x / α, and keeps off them."""
-    chunked = method == "auto" and v.shape[1] >= 16 and getattr(v, "is_cuda", False)
-    return x.to(v.dtype) if chunked and v.dtype == backend_of(v).library.bfloat16 else x
 
 
 def interleaved(steps: Sequence[Any]) -> Any:
