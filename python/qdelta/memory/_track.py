@@ -76,7 +76,10 @@ class Track:
             for head in chosen("head", edit.head, call.v.shape[2])
         }
         if places:
-            self.run()._store_changes(places, out, state, bounds)
+            # On the host, since each head's own copy to a GPU would wait for it.
+            changed = out.cpu(), state.cpu()
+            self.run()._store_changes(places, *changed, bounds)
+            out, state = changed[0].to(out.device), changed[1].to(state.device)
         self._left = state.detach().clone()
         return out, state
 
