@@ -5,7 +5,7 @@ Both are linear attention with q = C, k = B, v = x, β = Δ and g = Δ A, plus D
     h = exp(Δ A) h + Δ x Bᵀ,    y = h C + D x
 """
 
-from typing import Any
+from typing import Any, cast
 
 from qdelta._call import Array, ArrayT, Call, shape_of
 from qdelta._kernels import backend_of, run
@@ -31,7 +31,7 @@ def _require_shapes(x: Any, **arrays: tuple[Any, tuple[int, ...]]) -> None:
 
 
 def _with_axis(array: Any, axis: int) -> Any:
-    return array[(slice(None),) * axis + (None,)]
+    return None if array is None else array[(slice(None),) * axis + (None,)]
 
 
 def _with_skip(out: Any, x: Any, D: Any) -> Any:
@@ -94,10 +94,19 @@ def mamba(
         x, dt=(dt, x.shape), A=(A, (channels, size)), B=(B, keys), C=(C, keys), D=(D, (channels,)),
         initial_state=(initial_state, (rows, channels, size)),
     )  # fmt: skip
+    if getattr(x, "is_cuda", False):
+        from qdelta import _fused_scan
+
+        given: list[Any] = [x, dt, A, B, C, initial_state]
+        if _fused_scan.can_fuse(*given):
+            given[0] = backend_of(x).widen(x)
+            axes = 2, 2, 0, 2, 2, 1  # for the one group
+            y, final = _fused_scan.scan(*map(_with_axis, given, axes))
+            return _with_skip(y[:, :, 0], x, D), cast(ArrayT, final[:, 0])
     backend = backend_of(x)
     tensors = _with_axis(backend.widen(x), 3), backend.widen(dt), _with_axis(B, 2), _with_axis(C, 2)
     at_once = max(_DECAYS_AT_ONCE // max(rows * channels * size, 1), _FEWEST_TOKENS)
-    state: Any = None if initial_state is None else _with_axis(initial_state, 2)
+    state = _with_axis(initial_state, 2)
     outs = []
     parts = (backend.split_tokens(tensor, at_once) for tensor in tensors)
     for v, beta, k, q in zip(*parts, strict=True):

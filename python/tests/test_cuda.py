@@ -154,21 +154,44 @@ def test_patched_transformers_generates():
     assert_near(our_logits, logits, 1e-3)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 3e-2)])
-def test_patched_transformers_trains(dtype, tolerance):
+@pytest.mark.parametrize(
+    ("name", "dtype", "tolerance"),
+    [
+        ("qwen3_5_text", torch.bfloat16, 3e-2),
+        ("qwen3_5_text", torch.float32, 1e-4),
+        ("mamba2", torch.float32, 1e-4),
+        ("mamba", torch.float32, 1e-4),
+    ],
+)
+def test_patched_transformers_trains(name, dtype, tolerance, monkeypatch):
     from test_transformers import build, padded_batch
 
-    model, batch = build("qwen3_5_text").to("cuda", dtype), on_gpu(padded_batch())
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model, batch = build(name).to("cuda", dtype), on_gpu(padded_batch())
 
     def step():
-        loss = model(**batch, labels=batch["input_ids"]).loss
+        loss = model(**batch, labels=batch["input_ids"], use_cache=False).loss
         return flat(torch.autograd.grad(loss, list(model.parameters())))
 
     want = on_plain_torch(step)
     with qdelta.patch_transformers(), torch.profiler.profile(acc_events=True) as profile:
         got = step()
-    assert any(event.name == "QDeltaFunctionBackward" for event in profile.events())
+    backward = "qdelta::selective_scan_backward" if name == "mamba" else "QDeltaFunctionBackward"
+    assert any(event.name == backward for event in profile.events())
     assert_near(got, want, tolerance)
+
+
+def test_an_intervention_in_a_layer():
+    layer, hidden = qdelta.nn.QDelta(32, 2, conv_size=0).eval(), torch.randn(2, 40, 32)
+
+    def edited(device):
+        block = qdelta.memory.Block(range(5, 30), "value", layer=0, head=1, sequence=0)
+        with qdelta.memory.intervene(layer.to(device), block):
+            return layer(hidden.to(device))
+
+    want = edited("cpu")
+    assert (want - layer(hidden)).norm() > 0.1 * want.norm()
+    assert_near(edited("cuda"), want, 1e-5)
 
 
 def test_what_is_refused():

@@ -106,9 +106,11 @@ def test_a_step_weighs_the_answers_and_reports_each_kind_of_token(tokenizer):
 
 
 @pytest.mark.skipif(not (qdelta.has_cuda and torch.cuda.is_available()), reason="no GPU")
-def test_the_graph_of_a_step_follows_the_batches_and_rates_as_the_cpu_does():
+@pytest.mark.parametrize("rule", ["qdelta", "hybrid", "rwkv7", "mamba"])
+def test_the_graph_of_a_step_follows_the_batches_and_rates_as_the_cpu_does(rule):
+    torch.compiler.reset()
     tokenizer = mock.MagicMock(eos_token_id=0, **{"__len__.return_value": 64})
-    config = _training.config("qdelta", Compare(width=64, layers=1, heads=3), tokenizer)
+    config = _training.config(rule, Compare(width=64, layers=2, heads=3), tokenizer)
     batches = [
         torch.stack([torch.randint(n, (2, 96)), torch.randint(3, (2, 96))]) for n in range(2, 9)
     ]

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import math
 
 import pytest
 import torch
@@ -205,7 +206,7 @@ def test_the_fixed_decay_is_retnets():
 def rwkv7_step(mixer, state, hidden, k, v):
     xi, mu = (1 + bias.view(4, 8) for bias in (mixer.removal_bias, mixer.replacement_bias))
     rate, removed = mixer.rate_proj(hidden).view(4, 8).sigmoid(), normalize(xi * k, dim=1)
-    g = -mixer.A_log.exp()[:, None] * softplus(mixer.a_proj(hidden).view(4, 8) + mixer.dt_bias)
+    g = -math.exp(-0.5) * (mixer.a_proj(hidden).view(4, 8) + mixer.dt_bias).sigmoid()
     transition = g.exp().diag_embed() - (rate * removed)[:, :, None] * removed[:, None]
     return transition @ state + (k * (1 - mu + mu * rate))[:, :, None] * v[:, None]
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_near
+from support import assert_near, each, gradients
 
 import qdelta
 from qdelta import ssm
@@ -65,3 +65,21 @@ def test_a_shape_that_would_broadcast_is_refused(name, wrong):
     case = make_case(name)
     with pytest.raises(qdelta.Error, match=f"^{wrong}: expected"):
         getattr(ssm, name)(**case | {wrong: case[wrong][:1]})
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 5e-6), (torch.bfloat16, 8e-3)])
+@pytest.mark.parametrize(("channels", "keys"), [(21, 5), (32, 16)])
+def test_mambas_fused_scan(channels, keys, dtype, tolerance, monkeypatch):
+    sizes = [tuple({4: channels, 5: keys}.get(n, n) for n in shape) for shape in SHAPES["mamba"]]
+    monkeypatch.setitem(SHAPES, "mamba", sizes)
+    monkeypatch.delattr(ssm, "run")
+    case = {name: tensor.to(dtype) for name, tensor in make_case("mamba").items()}
+    case["dt"][:, 20, 0] = 1e4  # which leaves nothing of the state
+
+    def on_gpu(**case):
+        return tuple(t.cpu() for t in ssm.mamba(**each(case, torch.Tensor.cuda)))
+
+    wide = each(case, torch.Tensor.double)
+    assert_near(on_gpu(**case), mamba(**wide), tolerance)
+    assert_near(gradients(on_gpu, case), gradients(mamba, wide), tolerance)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from qdelta import ssm
+from qdelta import _fusion, ssm
 from qdelta._patch._mamba2 import time_step, with_skip_and_gate
 from qdelta._patch._replacement import Arguments
 from qdelta._raw_gates import widen
@@ -34,4 +34,5 @@ def selective_scan(
 
 
 def obstacle(arguments: Arguments) -> str:
-    return "" if arguments["hidden_states"].is_cpu else "it serves Mamba only on the CPU"
+    x = arguments["hidden_states"]
+    return "" if x.is_cpu or _fusion.can_fuse(x) else "Mamba on a GPU needs Triton, and no float64"

@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Parameter, Sequential, functional
 
+from qdelta import _fused_scan
 from qdelta._call import Call, bad
 from qdelta._kernels import run
 from qdelta._layer_kernel import is_intercepted
 from qdelta._parameters import Initialiser, new_parameter
-from qdelta._raw_gates import softplus_decay, widen
+from qdelta._raw_gates import widen
 from qdelta.fla import chunk_rwkv7
 from qdelta.fla._rewrite import normalised, per_value_head
 from qdelta.lm._config import QDeltaConfig, Rule
 from qdelta.lm._mixer import Mixer
 from qdelta.nn import _draw_steps
+
+_RWKV7_LOWEST_G = -math.exp(-0.5)
 
 
 def _as_linear_attention(config: QDeltaConfig, decay: Literal["key", "none"]) -> QDeltaConfig:
@@ -39,12 +42,13 @@ class Rwkv7Mixer(Mixer):
     """S = Diag(α) S − (a ⊙ κ) (Sᵀκ)ᵀ + k̃ vᵀ, with a rate a = σ(W h) for each key.
 
     It removes along κ, the unit vector of ξ ⊙ k, and writes along k̃ = k ⊙ (1 + μ ⊙ (a − 1)).
-    ξ and μ are learned, as their differences from 1.
+    ξ and μ are learned, as their differences from 1. The decay is g = −e^(−½) σ(W h + b).
     """
 
     def __init__(self, config: QDeltaConfig) -> None:
         super().__init__(_as_linear_attention(config, "key"))
         self.rule = "rwkv7"  # type: ignore[assignment]
+        del self.log_rate_bias
         self.rate_proj = self._decay_projection()
         keys = (self.num_v_heads * self.head_dim,)
         self.removal_bias = _initialised(keys, torch.nn.init.zeros_)
@@ -54,7 +58,7 @@ class Rwkv7Mixer(Mixer):
         """The rate takes the place of β."""
         a = self.a_proj(hidden).unflatten(-1, self.dt_bias.shape)
         rate = widen(self.rate_proj(hidden)).sigmoid().view_as(a)
-        return softplus_decay(a, self.A_log, self.dt_bias), rate, None
+        return _RWKV7_LOWEST_G * (widen(a) + self.dt_bias).sigmoid(), rate, None
 
     def _recurrence(self, call: Call, final_state: bool, kept: Tensor | None) -> tuple[Any, Any]:
         q, k = (per_value_head(normalised(vectors), call.v) for vectors in (call.q, call.k))
@@ -64,14 +68,15 @@ class Rwkv7Mixer(Mixer):
         q, k, v, a, b = (tensor.to(call.out_dtype or call.v.dtype) for tensor in vectors)
         scale = self.head_dim**-0.5
         return chunk_rwkv7(
-            q, call.g, k, v, a, b, scale, call.initial_state, final_state, call.cu_seqlens
-        )
+            q, call.g, k, v, a, b, scale, call.initial_state, final_state, call.cu_seqlens,
+            lower_bound=_RWKV7_LOWEST_G,
+        )  # fmt: skip
 
 
 class MambaMixer(Mixer):
     """S_ic = exp(Δ_c A_ic) S_ic + Δ_c k_i v_c, with Δ_c = softplus(W h + b) in each channel c.
 
-    Each channel is a head with V = 1 to the kernel, so g has the size of a state for every token.
+    Without the fused scan, each channel is a head with V = 1, and g is a state's size a token.
     """
 
     def __init__(self, config: QDeltaConfig) -> None:
@@ -90,24 +95,32 @@ class MambaMixer(Mixer):
             torch.arange(1.0, self.head_dim + 1, device="cpu").log()
         )
 
-    def _gates(self, hidden: Tensor) -> tuple[Tensor, Tensor, None]:
-        step = functional.softplus(widen(self.step_proj(hidden)) + self.step_bias)
-        rates = widen(self.log_rates_bias).view(-1, self.head_dim).exp()
-        return -step[..., None] * rates, step, None
+    def _gates(self, hidden: Tensor) -> tuple[None, Tensor, None]:
+        """Δ takes the place of β."""
+        return None, functional.softplus(widen(self.step_proj(hidden)) + self.step_bias), None
 
     def _recurrence(self, call: Call, final_state: bool, kept: Tensor | None) -> tuple[Any, Any]:
         if is_intercepted():
             raise bad("rule", "one whose heads qdelta.memory can follow", repr(self.rule))
-        state, heads = call.initial_state, call.v.shape[2:]
-        if state is not None:
-            state = state.mT.flatten(1, 2)[..., None]
+        step = call.beta if kept is None else call.beta * kept[..., None]
+        A = -widen(self.log_rates_bias).view(-1, self.head_dim).exp()
+        state = None if call.initial_state is None else call.initial_state.mT
+        given = call.v, step, A, call.k, call.q, state
+        if call.cu_seqlens is None and _fused_scan.can_fuse(*given):
+            B, C = (per_value_head(normalised(vectors), call.v) for vectors in (call.k, call.q))
+            x, by_head = call.v.to(call.out_dtype or call.v.dtype), call.v.shape[2:]
+            out, state = _fused_scan.scan(
+                x, step.view_as(x), A.view(*by_head, -1), B, C * self.head_dim**-0.5, state
+            )
+            return out, state.mT
         by_channel = call._replace(
-            v=call.v.flatten(2)[..., None], initial_state=state, rule="linear"
-        )
+            v=call.v.flatten(2)[..., None], g=step[..., None] * A, beta=step, rule="linear",
+            initial_state=None if state is None else state.flatten(1, 2)[..., None],
+        )  # fmt: skip
         out, state = run(by_channel, final_state)
-        return out.reshape(call.v.shape), None if state is None else state[..., 0].unflatten(
-            1, heads
-        ).mT
+        if state is not None:
+            state = state[..., 0].unflatten(1, call.v.shape[2:]).mT
+        return out.reshape(call.v.shape), state
 
 
 def new_mixer(config: QDeltaConfig) -> Mixer:
