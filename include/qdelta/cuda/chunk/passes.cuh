@@ -15,7 +15,7 @@ inline const char* fused_scan_obstacle(const Gpu& gpu, const Problem& p) {
   }
   if (p.decay != Decay::per_key) return nullptr;
   if (g.form != GateForm::plain) return "a per-key decay is given in a raw form";
-  return has_aligned_vectors(g.values)
+  return has_aligned_gates(g.values)
              ? nullptr
              : "a per-key decay is not contiguous along K and aligned to 16 bytes";
 }

@@ -7,7 +7,7 @@
 namespace qdelta::detail::gpu {
 
 /// Whether g can be copied 16 bytes at a time.
-inline bool has_aligned_vectors(const View& g) {
+inline bool has_aligned_gates(const View& g) {
   return g.strides[3] == 1 && reinterpret_cast<std::uintptr_t>(g.data) % 16 == 0 &&
          (g.strides[0] | g.strides[1] | g.strides[2]) * size_of(g.dtype) % 16 == 0;
 }
