@@ -124,11 +124,13 @@ def draw(results: Results, settings: Compare, path: Path) -> None:
     for line, runs in enumerate(results.values()):
         for ax, (name, seeds) in zip(panels, _endpoints(runs, settings).items(), strict=True):
             mean, _, high = over_seeds(seeds)
-            ax.errorbar(mean, line, xerr=high - mean, fmt="o", color="#0072b2", capsize=3)
+            # The interval of two seeds is 13 times as wide as they are apart, and fills the panel.
+            half = high - mean if len(seeds) > 2 else None
+            ax.errorbar(mean, line, xerr=half, fmt="o", color="#0072b2", capsize=3)
             ax.plot(seeds, [line] * len(seeds), "|", color="black")
             ax.set_xlabel(name)
             ax.grid(axis="x", color="0.9")
-    # The interval of two seeds can be many times as wide as the spread of all the rules.
+    # One rule's interval can be many times as wide as the spread of all the rules.
     found = [p for runs in results.values() for p in _perplexity(runs) if math.isfinite(p)]
     if len(set(found)) > 1:
         margin = (max(found) - min(found)) / 5
@@ -137,5 +139,5 @@ def draw(results: Results, settings: Compare, path: Path) -> None:
         ax.set_xlim(-2, 102)
     panels[0].set_yticks(range(len(results)), [RULES[rule][0] for rule in results])
     panels[0].set_ylim(len(results) - 0.5, -0.5)
-    figure.suptitle("Means with 95% intervals. Each black mark is a seed.")
+    figure.suptitle("Means, with 95% intervals from three seeds on. Each black mark is a seed.")
     figure.savefig(path, dpi=100)

@@ -106,6 +106,18 @@ def _markdown(title: str, rows: Table) -> str:
     return table(title, header, cells)
 
 
+def _draw_load(rows: Table, settings: Protocol, path: Path) -> None:
+    curves = {
+        f"after {far:,} tokens": {
+            n: memory.Estimate(*rows[f"load {n}"][f"recall at {far}"]) for n in settings.loads
+        }
+        for far in settings.distances
+    }
+    figure = Figure((6.4, 3.8), layout="constrained")
+    plots.recall(curves, ax=figure.subplots()).set_title("Recall, with 95% intervals over sources")
+    figure.savefig(path, dpi=100)
+
+
 def run(
     settings: Protocol,
     model: str,
@@ -147,4 +159,5 @@ def run(
         print(title, file=sys.stderr)
         rows = saved.kept(f"results/{title.lower().replace(' ', '-')}", measure)
         parts.append(_markdown(title, rows))
+    _draw_load(saved.read("results/load-against-distance"), settings, folder / "load.png")
     return "\n".join(parts)
