@@ -52,10 +52,11 @@ def assert_same(got, want):
 def test_the_auto_classes_load_what_was_saved(name, tmp_path):
     model, ids = build(**EVERY_MODEL[name]), tokens(2, 9)
     model.save_pretrained(tmp_path)
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    # Weights that are mapped from a file may be unaligned, and BLAS then sums in another order.
+    loaded = copy.deepcopy(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
     want = model(ids, output_hidden_states=True)
     assert torch.equal(loaded(ids).logits, want.logits)
-    body = transformers.AutoModel.from_pretrained(tmp_path)
+    body = copy.deepcopy(transformers.AutoModel.from_pretrained(tmp_path))
     assert torch.equal(body(ids, return_dict=False)[0], want.hidden_states[2])
 
 
