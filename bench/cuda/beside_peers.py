@@ -42,12 +42,13 @@ OTHER_CALLS = [
     Workload("RWKV-7", 8, 4096, 16, 16, 64, 64),
     Workload("RWKV-7", 8, 4096, 16, 16, 64, 64, training=True),
 ]
-#: The last shape is Mamba-2's.
+#: Heads of 128×64 are Mamba-2's.
 WITHOUT_ERASING = [
     Workload(*call, training=training)
     for training in (False, True)
     for call in (
         ("linear attention", 8, 2048, 16, 16, 128, 128),
+        ("linear attention", 4, 2048, 64, 64, 128, 64),
         ("GLA", 8, 2048, 4, 4, 128, 256),
         ("simple GLA", 8, 2048, 16, 16, 128, 128),
         ("simple GLA", 4, 2048, 64, 64, 128, 64),
