@@ -9,11 +9,12 @@ cd "$(dirname "$0")/.."
 call='void f(qdelta::Cpu& cpu, const qdelta::Inputs& in, const qdelta::MutableView& out) {
   qdelta::forward(cpu, in, {}, out);
 }'
-names=(Eigen qdelta::compiled qdelta/cpu.hpp)
+names=(Eigen QDELTA_COMPILED qdelta/cpu.hpp QDELTA_IMPLEMENTATION)
 sources=(
   $'#include <Eigen/Dense>\nEigen::MatrixXf f(const Eigen::MatrixXf& a) { return a * a; }'
   $'#define QDELTA_COMPILED\n#include <qdelta/cpu.hpp>\n'"$call"
   $'#include <qdelta/cpu.hpp>\n'"$call"
+  $'#define QDELTA_COMPILED\n#define QDELTA_IMPLEMENTATION\n#include <qdelta/cpu.hpp>'
 )
 read -ra eigen < <(pkg-config --cflags eigen3)
 work=$(mktemp -d)
@@ -27,5 +28,5 @@ for ((round = 0; round < ${ROUNDS:-3}; ++round)); do
   done
 done
 awk '!($1 in best) || $2 + $3 < best[$1] { best[$1] = $2 + $3 }
-  END { for (n in best) printf "%-17s %5.1f s %4.1fx\n", n, best[n], best[n] / best["Eigen"] }' \
+  END { for (n in best) printf "%-21s %5.1f s %4.1fx\n", n, best[n], best[n] / best["Eigen"] }' \
   "$work/times" | sort -k2n

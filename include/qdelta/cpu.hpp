@@ -6,3 +6,7 @@
 #include "qdelta/core/forward.hpp"
 #include "qdelta/core/workspace.hpp"
 #include "qdelta/cpu/cpu.hpp"
+
+#ifdef QDELTA_IMPLEMENTATION
+#include "qdelta/cpu/implementation.hpp"
+#endif

@@ -8,8 +8,6 @@ namespace qdelta::runtime {
 using Native = detail::cpu::Kernels<detail::NativeIsa>;
 
 // Constant, because a start-up initialiser would run this unit's instructions on any processor.
-constinit const KernelTable QDELTA_KERNEL_TABLE{&Native::name, &Native::vector_bytes,
-                                                &Native::has_matrix_unit, &Native::forward,
-                                                &Native::backward};
+constinit const KernelTable QDELTA_KERNEL_TABLE = detail::table_of<Native>();
 
 }  // namespace qdelta::runtime

@@ -6,7 +6,7 @@ if(QDELTA_SANITIZE OR CMAKE_CROSSCOMPILING)
   return()
 endif()
 
-set(ways add_subdirectory fetch_content plain_compiler single_header nvcc conan)
+set(ways add_subdirectory fetch_content plain_compiler single_header implementation nvcc conan)
 if(TARGET OpenMP::OpenMP_CXX)
   list(APPEND ways readme)
 endif()

@@ -32,15 +32,20 @@ function(use_find_package)
   build_and_run_consumer(-DCMAKE_PREFIX_PATH=${work}/prefix)
 endfunction()
 
+# The objects define `own_function`, and nothing that QDELTA_COMPILED leaves to another file.
+function(require_no_kernels own_function)
+  execute_process(COMMAND ${NM} --defined-only --demangle ${ARGN} OUTPUT_VARIABLE symbols
+    COMMAND_ERROR_IS_FATAL ANY)
+  if(NOT symbols MATCHES ${own_function} OR symbols MATCHES "ChunkedKernel|ForwardJob|validate_call")
+    message(FATAL_ERROR "The program compiled what it should only link: ${symbols}")
+  endif()
+endfunction()
+
 # The same sources, which then hold no kernel and get the instruction set that is asked for.
 function(use_compiled)
   use_find_package()
   file(GLOB objects ${work}/build/CMakeFiles/consumer.dir/*.o)
-  execute_process(COMMAND ${NM} --defined-only --demangle ${objects} OUTPUT_VARIABLE symbols
-    COMMAND_ERROR_IS_FATAL ANY)
-  if(NOT symbols MATCHES worked_example OR symbols MATCHES "ChunkedKernel|ForwardJob|validate_call")
-    message(FATAL_ERROR "The program compiled what the library has: ${symbols}")
-  endif()
+  require_no_kernels(worked_example ${objects})
   set(ENV{QDELTA_ISA} mmx)
   execute_process(COMMAND ${work}/build/consumer WORKING_DIRECTORY ${work} ERROR_VARIABLE text)
   if(NOT text MATCHES "QDELTA_ISA: expected one that")
@@ -113,6 +118,23 @@ function(use_single_header)
     RESULT_VARIABLE status ERROR_VARIABLE text)
   if(NOT status MATCHES "[Aa]bort" OR NOT text STREQUAL "qdelta: ${message}\n")
     message(FATAL_ERROR "With no handler, it ended with ${status} and printed: ${text}")
+  endif()
+endfunction()
+
+# The kernels in a file of their own, from the single header and with no library.
+function(use_implementation)
+  run(${CMAKE_COMMAND} -DOUTPUT=${work}/single/qdelta.hpp -P ${SOURCE}/cmake/single_header.cmake)
+  set(compile ${CXX} -std=c++20 ${warnings} -Isingle -I${EIGEN} -I${XSIMD})
+  file(WRITE ${work}/kernels.cpp "#define QDELTA_IMPLEMENTATION\n#include <qdelta.hpp>\n")
+  run(${compile} -DQDELTA_COMPILED -c ${CMAKE_CURRENT_LIST_DIR}/beside_reference.cpp -o calls.o)
+  require_no_kernels(agrees ${work}/calls.o)
+  run(${compile} -DQDELTA_COMPILED kernels.cpp calls.o -o two_files)
+  run(./two_files)
+
+  execute_process(COMMAND ${compile} -E kernels.cpp WORKING_DIRECTORY ${work} OUTPUT_QUIET
+    ERROR_VARIABLE text)
+  if(NOT text MATCHES "QDELTA_IMPLEMENTATION needs QDELTA_COMPILED")
+    message(FATAL_ERROR "Without QDELTA_COMPILED, the compiler printed: ${text}")
   endif()
 endfunction()
 

@@ -10,7 +10,8 @@ namespace qdelta::detail {
 /// holds them.
 class CompiledCpu : public BasicCpu<KernelTable> {
  public:
-  /// With the instruction set in the environment variable QDELTA_ISA, or else the best.
+  /// With the instruction set in the environment variable QDELTA_ISA, or else the best. Without the
+  /// library, with that of the file that defines QDELTA_IMPLEMENTATION.
   CompiledCpu();
   explicit CompiledCpu(const CpuOptions& options);
   CompiledCpu(const CpuOptions& options, const KernelTable& kernels);

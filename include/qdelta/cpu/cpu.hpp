@@ -5,7 +5,8 @@
 
 #ifdef QDELTA_COMPILED
 #include "qdelta/cpu/compiled.hpp"
-#else
+#endif
+#if !defined(QDELTA_COMPILED) || defined(QDELTA_IMPLEMENTATION)
 #include "qdelta/cpu/kernels.hpp"
 #endif
 

@@ -16,4 +16,10 @@ struct KernelTable {
   Index (*backward)(const BackwardProblem&, const cpu::BackwardTask&, std::byte*);
 };
 
+template <class Kernels>
+constexpr KernelTable table_of() {
+  return {&Kernels::name, &Kernels::vector_bytes, &Kernels::has_matrix_unit, &Kernels::forward,
+          &Kernels::backward};
+}
+
 }  // namespace qdelta::detail
