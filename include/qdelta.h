@@ -153,7 +153,8 @@ typedef struct qdelta_states {
 } qdelta_states;
 
 /* A thread pool of the caller's. It calls body(argument, i) once for each i below `count`, on any
- * threads and in any order, and returns when all have. No body waits for another. */
+ * threads and in any order, and returns when all have. A body waits only for others that have
+ * started, so one thread can run them all. */
 typedef void (*qdelta_parallel_for)(void* pool, int32_t count,
                                     void (*body)(void* argument, int32_t i), void* argument);
 

@@ -55,19 +55,22 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-Cpu cpu(const CpuOptions& options, std::string_view instruction_set) {
+const KernelTable& kernels(std::string_view instruction_set) {
   const char* argument = instruction_set.empty() ? "QDELTA_ISA" : "instruction_set";
   if (const char* forced = std::getenv("QDELTA_ISA"); instruction_set.empty() && forced) {
     instruction_set = forced;
   }
   std::string usable;
   for (const Choice& choice : choices()) {
-    if (instruction_set.empty() || instruction_set == choice.name)
-      return {options, *choice.kernels};
+    if (instruction_set.empty() || instruction_set == choice.name) return *choice.kernels;
     usable.append(usable.empty() ? "" : ", ").append(choice.name);
   }
   throw Error(argument, "one that this build has and this processor runs (" + usable + ")",
               std::string(instruction_set));
+}
+
+Cpu cpu(const CpuOptions& options, std::string_view instruction_set) {
+  return {options, kernels(instruction_set)};
 }
 
 }  // namespace qdelta::runtime

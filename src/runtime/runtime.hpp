@@ -15,8 +15,11 @@ using Cpu = detail::CompiledCpu;
 /// Those that this processor and its operating system can run, best first.
 std::vector<std::string> instruction_sets();
 
-/// An executor for the named instruction set; else for the one in the environment variable
-/// QDELTA_ISA; else for the best. Throws `Error` for one that cannot run here.
+/// Those of the named instruction set; else of the one in the environment variable QDELTA_ISA; else
+/// of the best. Throws `Error` for one that cannot run here.
+const KernelTable& kernels(std::string_view instruction_set = {});
+
+/// An executor with those kernels.
 Cpu cpu(const CpuOptions& options = {}, std::string_view instruction_set = {});
 
 }  // namespace qdelta::runtime

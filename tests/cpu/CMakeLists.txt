@@ -1,5 +1,6 @@
 qdelta_add_test(cpu
-  SOURCES backends.cpp executor.cpp host.cpp matrix_unit.cpp memory.cpp pools.cpp reference.cpp threads.cpp
+  SOURCES backends.cpp executor.cpp host.cpp idle_threads.cpp matrix_unit.cpp memory.cpp pools.cpp
+    reference.cpp threads.cpp
   LIBRARIES qdelta_properties qdelta_gradient_properties qdelta_runtime)
 target_compile_options(test_cpu PRIVATE -O1)
 

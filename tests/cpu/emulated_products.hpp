@@ -70,6 +70,11 @@ class EmulatedTiles {
   }
 
   template <int kTile>
+  void load_once(detail::Rows<float> from) {
+    load<kTile>(from);
+  }
+
+  template <int kTile>
   void store(detail::Rows<float> to) {
     for (int row = 0; row < 16; ++row) std::memcpy(to[row], tiles_[kTile][row], 64);
   }
@@ -102,6 +107,12 @@ class EmulatedProducts : public EmulatedPairs<S> {
                 detail::Rows<float> to) {
     if (on_tiles) return detail::multiply_on_tiles(tiles_, left, right, depth, to);
     InRegisters::multiply(left, right, rows, depth, to);
+  }
+
+  void multiply_lower(detail::Rows<float> left, Index parts, detail::Rows<float> right,
+                      detail::Rows<float> to) {
+    if (on_tiles) return detail::multiply_lower_on_tiles(tiles_, left, parts, right, to);
+    InRegisters::multiply_lower(left, parts, right, to);
   }
 
   void add_shallow_product(detail::Rows<float> left, detail::Rows<float> right, Index rows,

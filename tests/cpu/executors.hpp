@@ -9,7 +9,8 @@ namespace qdelta::test {
 /// processor has.
 std::vector<std::string> matrix_units();
 
-/// For the name of an instruction set or of a matrix unit.
+/// For the name of an instruction set or of a matrix unit, or "" for the best instruction set.
+runtime::KernelTable kernels_named(const std::string& name);
 runtime::Cpu executor_named(const std::string& name, int threads);
 
 }  // namespace qdelta::test

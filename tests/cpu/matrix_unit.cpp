@@ -25,7 +25,7 @@ Index forward_emulated(const detail::Problem& problem, const detail::cpu::Task& 
 
 /// The baseline's kernels, and another for products in bf16.
 template <auto kForward>
-runtime::Cpu with_products(int threads) {
+runtime::KernelTable with_products() {
   runtime::KernelTable kernels = kBaseline;
   kernels.has_matrix_unit = [] { return true; };
   kernels.forward = [](const detail::Problem& problem, const detail::cpu::Task& task,
@@ -33,7 +33,7 @@ runtime::Cpu with_products(int threads) {
     const bool in_bf16 = task.kernel == detail::cpu::Kernel::chunked_bf16;
     return (in_bf16 ? kForward : kBaseline.forward)(problem, task, scratch);
   };
-  return {{.threads = threads}, kernels};
+  return kernels;
 }
 
 constexpr Options kInBf16{.precision = Precision::bf16};
@@ -99,13 +99,17 @@ std::vector<std::string> matrix_units() {
   return names;
 }
 
-runtime::Cpu executor_named(const std::string& name, int threads) {
-  if (name == "emulated tiles") return with_products<forward_emulated<true>>(threads);
-  if (name == "emulated dot products") return with_products<forward_emulated<false>>(threads);
+runtime::KernelTable kernels_named(const std::string& name) {
+  if (name == "emulated tiles") return with_products<forward_emulated<true>>();
+  if (name == "emulated dot products") return with_products<forward_emulated<false>>();
 #ifdef QDELTA_WITH_AVX512
-  if (name == "avx512-bf16") return with_products<forward_on_avx512_bf16>(threads);
+  if (name == "avx512-bf16") return with_products<forward_on_avx512_bf16>();
 #endif
-  return runtime::cpu({.threads = threads}, name == "amx" ? "" : name);
+  return runtime::kernels(name == "amx" ? "" : name);
+}
+
+runtime::Cpu executor_named(const std::string& name, int threads) {
+  return {{.threads = threads}, kernels_named(name)};
 }
 
 }  // namespace qdelta::test

@@ -73,46 +73,6 @@ TEST_CASE("the width of a head's slices changes no bit") {
   }
 }
 
-// The sequence has more chunks than the threads keep Gram matrices, so entries are used again.
-TEST_CASE("threads that form Gram matrices for each other change no bit, in any order") {
-  const ParallelFor last_to_first{[](void*, int count, ParallelFor::Body body, void* argument) {
-                                    while (count > 0) body(argument, --count);
-                                  },
-                                  nullptr};
-  for (const Rule rule : {Rule::linear, Rule::qdelta}) {
-    const Case c = generate({.rule = rule,
-                             .tokens = 16 * 3 * detail::cpu::kSharedGrams + 5,
-                             .query_heads = 1,
-                             .key_heads = 1,
-                             .value_heads = 1,
-                             .key_dim = 24,
-                             .value_dim = 100});
-    for (const DType type : {DType::f32, DType::f64}) {
-      const Results alone = evaluate(runtime::cpu({.threads = 1}), c, type);
-      for (const CpuOptions& options : {CpuOptions{2}, {3}, {16}, {4, last_to_first}}) {
-        const Results shared = evaluate(runtime::cpu(options), c, type);
-        CAPTURE(rule, type, options.threads);
-        CHECK(same_bits(alone.out, shared.out));
-        CHECK(same_bits(alone.final_state, shared.final_state));
-      }
-    }
-  }
-}
-
-TEST_CASE("a shared Gram matrix is replaced only after every slice has passed its chunk") {
-  constexpr Index kKept = detail::cpu::kSharedGrams;
-  alignas(detail::cpu::kApartBytes) std::byte memory[(kKept + 2) * detail::cpu::kApartBytes];
-  const detail::cpu::SharedGrams grams(memory, 2, 64);
-  REQUIRE(grams.bytes() == sizeof memory);
-  grams.clear();
-  CHECK(!grams.has(0));
-  grams.publish(0);
-  CHECK(grams.has(0));
-  CHECK(!grams.has(kKept));
-  CHECK(grams.reach(0, 500) == kKept);
-  CHECK(grams.reach(1, 6) == kKept + 6);
-}
-
 TEST_CASE("the rest of the batch changes no bit") {
   for_each_trial([](Trial& trial) {
     trial.pack_sequences();
@@ -170,7 +130,8 @@ struct CountingJob {
     detail::cpu::split_by_cost(
         10, 5, needs.threads, [](Index n) { return double(n % 3); }, visit);
   }
-  void run(Index task, std::byte*, bool) const {
+  void assist(int, std::byte*) const {}
+  void run(Index task, int, std::byte*, bool) const {
     std::this_thread::sleep_for(pause);
     ++runs[std::size_t(task)];
   }

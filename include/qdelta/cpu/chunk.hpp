@@ -101,6 +101,20 @@ class Chunk : public Packing<S> {
     add_gate(problem_.lambda.values);
   }
 
+  /// Queues what the stages read of a chunk that another thread has prepared.
+  void prefetch_results(Prefetcher& prefetcher) const {
+    const auto add = [&](Rows<Real> matrix, Index rows) {
+      prefetcher.add(matrix.data, rows * matrix.stride * Index{sizeof(Real)});
+    };
+    add(decayed_pairs, 2 * count);
+    add(scores, 2 * count);
+    if (per_key() || problem_.x) add(decayed_keys, count);
+    for (Real* gate : {beta, lambda, since_start, until_end}) {
+      if (gate != nullptr) add({gate, 1}, count);
+    }
+    add({state_decay.whole, operands_.key_width()}, state_decay.is_split ? 3 : 1);
+  }
+
  private:
   void start(const Packing<S>& packing, Tokens tokens, Index head) {
     Packing<S>::operator=(packing);

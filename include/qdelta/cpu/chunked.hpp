@@ -1,10 +1,9 @@
 // The chunk loop.
 #pragma once
 
-#include <tuple>
-
-#include "qdelta/cpu/panel.hpp"
-#include "qdelta/cpu/shared_grams.hpp"
+#include "qdelta/cpu/handover.hpp"
+#include "qdelta/cpu/prefetch.hpp"
+#include "qdelta/cpu/state.hpp"
 
 namespace qdelta::detail::cpu {
 
@@ -21,38 +20,39 @@ class ChunkedKernel {
   ChunkedKernel(const Problem& problem, const Task& task, Arena& arena)
       : problem_(problem),
         task_(task),
-        callers_(problem, task),
+        callers_(problem, task_),
         committed_(problem.committed(task.sequence)),
         width_(round_up(task.columns, kPanel)),
-        grams_(task.shared_grams, task.slices, gram_bytes(problem)),
-        packing_(problem, arena),
-        chunk_(problem, arena),
-        stages_(chunk_, problem, task.heads, arena, prefetcher_),
+        stages_(problem, task_, arena, prefetcher_),
         z_(arena.take_rows<Real>(chunk_size(problem), width_)),
         out_(arena.take_rows<Real>(chunk_size(problem), width_)),
         states_(arena.take<Real>(
             task.heads * State::elements(Stages::panel_rows(problem.shape.key_dim), width_))) {}
 
   void run(const Sequence& sequence) {
-    packing_.clear();
+    stages_.start();
+    offer_half(sequence);
     for (Index member = 0; member < task_.heads; ++member) {
-      state(member).read(callers_.initial(head(member)));
-      save(0, member);
+      const bool taken_over = task_.given_states != nullptr;
+      state(member).read(taken_over ? given_state<const void>(task_, member)
+                                    : callers_.initial(head(member)));
+      if (!taken_over) save(member);
     }
-    tokens_to_share_ = chunk_at(sequence, sequence.begin);
-    for (Tokens tokens = tokens_to_share_; tokens.count > 0; ++chunks_done_) {
-      if (task_.shared_grams != nullptr && chunks_done_ % task_.slices == 0) share_grams(sequence);
-      const Tokens next = chunk_at(sequence, tokens.first + tokens.count);
+    for (Tokens tokens = next_chunk(); tokens.count > 0;) {
+      task_.tokens_done += tokens.count;
+      const Tokens next = next_chunk();
       for (Index member = 0; member < task_.heads; ++member) {
         for (Index query_in_group = 0; query_in_group < problem_.query_group_size();
              ++query_in_group) {
-          prepare(tokens, member, query_in_group);
+          stages_.prepare(tokens, head(member), query_in_group);
           const bool last = member + 1 == task_.heads;
           if (query_in_group == 0) queue_prefetch(last ? next : tokens, last ? 0 : member + 1);
           run_chunk(tokens, member, query_in_group);
         }
-        save(next.first - sequence.begin, member);
+        save(member);
       }
+      give_half_if_asked(sequence);
+      offer_half(sequence);
       tokens = next;
     }
   }
@@ -68,69 +68,68 @@ class ChunkedKernel {
     return {states_ + member * State::elements(rows, width_), keys, width_, rows};
   }
 
-  /// A chunk ends with its sequence, with the committed tokens, and where a snapshot is due.
-  [[nodiscard]] Tokens chunk_at(const Sequence& sequence, Index first) const {
-    const Index done = first - sequence.begin;
-    Index count = min_of(chunk_size(problem_), sequence.end - first);
-    if (done < committed_) count = min_of(count, committed_ - done);
-    if (problem_.snapshots) {
-      count = min_of(count, problem_.snapshot_every - done % problem_.snapshot_every);
-    }
-    return {sequence.row, first, count};
+  [[nodiscard]] Tokens next_chunk() const {
+    return chunk_after(problem_, task_.sequence, task_.tokens_done);
   }
 
-  /// Writes the state after `done` tokens wherever the caller wants it.
-  void save(Index done, Index member) {
-    const auto write = [&](const MutableBlock& to) {
-      if (!to) return;
-      stages_.complete(state(member), width_, member);
-      state(member).write(to);
-    };
-    if (done > 0) write(callers_.snapshot(done, head(member)));
-    if (done == committed_) write(callers_.final(head(member)));
+  /// Writes the state wherever the caller wants it after the tokens so far.
+  void save(Index member) const {
+    const Index done = task_.tokens_done;
+    if (done > 0) state(member).write(callers_.snapshot(done, head(member)));
+    if (done == committed_) state(member).write(callers_.final(head(member)));
   }
 
-  /// Forms up to two of this task's share of the Gram matrices, and so gets ahead of their use.
-  void share_grams(const Sequence& sequence) {
-    const auto skip = [&](Index chunks) {
-      for (to_share_ += chunks; chunks > 0; --chunks) {
-        tokens_to_share_ = chunk_at(sequence, tokens_to_share_.first + tokens_to_share_.count);
-      }
-    };
-    if (chunks_done_ == 0) skip(task_.slice);
-    const Index end = min_of(grams_.reach(task_.slice, chunks_done_), to_share_ + 2 * task_.slices);
-    for (; to_share_ < end && tokens_to_share_.count > 0; skip(task_.slices)) {
-      chunk_.prepare(packing_, tokens_to_share_, head(0), 0);
-      std::memcpy(grams_.gram(to_share_), chunk_.gram.data, std::size_t(gram_bytes(problem_)));
-      grams_.publish(to_share_);
-      packing_.clear();
-    }
+  template <class Void>
+  [[nodiscard]] BasicBlock<Void> given_state(const Task& part, Index member) const {
+    const Index keys = problem_.shape.key_dim;
+    Real* data = static_cast<Real*>(part.given_states) + member * keys * part.columns;
+    return {data, dtype_of<Real>, keys, part.columns, part.columns, 1};
   }
 
-  void prepare(Tokens tokens, Index member, Index query_in_group) {
-    if (task_.shared_grams == nullptr || !grams_.has(chunks_done_)) {
-      return stages_.prepare(packing_, tokens, head(member), query_in_group, member);
+  [[nodiscard]] bool can_divide(const Sequence& sequence) const {
+    return task_.handover != nullptr && task_.heads * width_ > kPanel &&
+           sequence.length() - task_.tokens_done >= kFewestTokensToHandOver;
+  }
+
+  void offer_half(const Sequence& sequence) const {
+    if (task_.handover == nullptr) return;
+    const Index work = (sequence.length() - task_.tokens_done) * task_.heads * width_;
+    task_.handover->offer(can_divide(sequence) ? work : 0);
+  }
+
+  /// Half of the heads, or of the last head's panels.
+  void give_half_if_asked(const Sequence& sequence) {
+    Handover* taker = can_divide(sequence) ? task_.handover->accept_request() : nullptr;
+    if (taker == nullptr) return;
+
+    Task part = task_;
+    part.given_states = taker->states();
+    const bool by_heads = task_.heads > 1;
+    const Index first_member = by_heads ? ceil_div(task_.heads, 2) : 0;
+    const Index first_column = by_heads ? 0 : round_up(width_ / 2, kPanel);
+    part.first_place += first_member;
+    part.heads -= first_member;
+    part.first_column += first_column;
+    part.columns -= first_column;
+    for (Index member = first_member; member < task_.heads; ++member) {
+      state(member).from_column(first_column).write(given_state<void>(part, member - first_member));
     }
-    Packing<S> with_gram = packing_;
-    with_gram.gram.data = static_cast<Real*>(grams_.gram(chunks_done_));
-    std::ignore = with_gram.update(problem_, tokens, head(member), query_in_group);
-    chunk_.prepare_around_gram(with_gram, tokens, head(member));
+    taker->give(part);
+    if (by_heads) {
+      task_.heads = first_member;
+    } else {
+      task_.columns = width_ = first_column;
+    }
   }
 
   void queue_prefetch(Tokens tokens, Index member) {
     prefetcher_.clear();
     if (tokens.count == 0) return;
     const Index h = head(member);
-    if (task_.shared_grams != nullptr) {
-      prefetcher_.add(grams_.entry(chunks_done_ + 1), grams_.entry_bytes());
-      if ((chunks_done_ + 1) % task_.slices == 0) {
-        packing_.prefetch(prefetcher_, problem_, tokens_to_share_, h, 0);
-      }
-    }
-    chunk_.prefetch(prefetcher_, packing_, tokens, h, 0, member > 0);
+    stages_.prefetch(tokens, h, member > 0);
     prefetcher_.add(task_.own_columns(token_block(problem_.v, tokens, h)));
     prefetcher_.add(task_.own_columns(token_block(problem_.out, tokens, problem_.output_head(h))));
-    prefetcher_.spread_over(width_ / kPanel * stages_.prefetch_steps(2 * tokens.count));
+    prefetcher_.spread_over(width_ / kPanel * stages_.prefetch_steps(tokens.count));
   }
 
   /// Tiles can work on the caller's memory itself if it has their type and width.
@@ -146,16 +145,13 @@ class ChunkedKernel {
 
   Block values(Tokens tokens, Index h) const {
     const Block v = task_.own_columns(token_block(problem_.v, tokens, h));
-    if (chunk_.erases() && fits_tiles(v)) return v;
+    if (fits_tiles(v)) return v;
     Pack<S>::read(v, z_, width_);
-    // With x = 0 there is nothing to solve: Z = Diag(β) V.
-    if (!chunk_.erases() && problem_.beta) {
-      for (Index i = 0; i < tokens.count; ++i) S::scale(z_[i], chunk_.beta[i], z_[i], width_);
-    }
     return block_of<const void>(z_, tokens);
   }
 
-  /// The first query head of a group solves for Z on the way, and the last updates the state.
+  /// The first query head of a group takes v, and leaves in `z_` what the others need of it. The
+  /// last updates the state.
   void run_chunk(Tokens tokens, Index member, Index query_in_group) {
     const Index h = head(member);
     const Block v = query_in_group == 0 ? values(tokens, h) : Block{};
@@ -163,32 +159,23 @@ class ChunkedKernel {
         token_block(problem_.out, tokens, problem_.output_head(h, query_in_group)));
     const bool direct = fits_tiles(target);
     const MutableBlock out = direct ? target : block_of<void>(out_, tokens);
+    const bool updates = query_in_group + 1 == problem_.query_group_size();
+    const auto after_last = state(member + 1 < task_.heads ? member + 1 : 0).panel(0);
     for (Index column = 0; column < width_; column += kPanel) {
-      const Panel<S, kVectors> panel = state(member).panel(column);
-      const Rows<Real> z = z_.from(0, column);
-      if (query_in_group == 0 && chunk_.erases()) {
-        stages_.solve_and_read(panel, v.some_columns(column, kPanel), z,
-                               out.some_columns(column, kPanel));
-      } else {
-        stages_.read(panel, z, out.some_columns(column, kPanel));
-      }
-      if (query_in_group + 1 == problem_.query_group_size()) stages_.update_state(panel, z);
+      const auto next =
+          column + kPanel < width_ ? state(member).panel(column + kPanel) : after_last;
+      stages_.run(state(member).panel(column), next, v.some_columns(column, kPanel),
+                  z_.from(0, column), out.some_columns(column, kPanel), updates);
     }
     if (!direct) Pack<S>::write(out_, target);
   }
 
   const Problem& problem_;
-  const Task& task_;
+  Task task_;  ///< what is left of it
   TaskStates<S> callers_;
   Index committed_;
   Index width_;
-  SharedGrams grams_;
-  Index chunks_done_ = 0;
-  Index to_share_ = 0;  ///< the next chunk whose Gram matrix this task forms for the others
-  Tokens tokens_to_share_{};
   Prefetcher prefetcher_;
-  Packing<S> packing_;
-  Chunk<S> chunk_;
   Stages stages_;
   Rows<Real> z_;
   Rows<Real> out_;

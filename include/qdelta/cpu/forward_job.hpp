@@ -6,9 +6,10 @@
 #include "qdelta/core/explain.hpp"
 #include "qdelta/core/padding.hpp"
 #include "qdelta/cpu/choice.hpp"
+#include "qdelta/cpu/handover.hpp"
+#include "qdelta/cpu/helpers.hpp"
 #include "qdelta/cpu/plan.hpp"
 #include "qdelta/cpu/queues.hpp"
-#include "qdelta/cpu/shared_grams.hpp"
 
 namespace qdelta::detail::cpu {
 
@@ -28,7 +29,15 @@ class ForwardJob {
       task.kernel = choice_for(length).kernel;
       needs.scratch_bytes = max_of(needs.scratch_bytes, kernels.forward(problem, task, nullptr));
     }
-    if (shares_grams()) needs.shared_bytes = count() / plan_.slices() * grams_at(nullptr).bytes();
+    // A call has helpers or handovers, and never both.
+    if (const Index for_each_head = helpers_for_each_head(); for_each_head > 0) {
+      task.kernel = Kernel::prepare;
+      helpers_ = {heads(), plan_.slices(), for_each_head, kernels.forward(problem, task, nullptr)};
+    } else if (needs.threads > 1 && plan_.longest >= kFewestTokensToDivide) {
+      handovers_ = {problem, task, needs.threads};
+    }
+    needs.threads += helpers_.threads();
+    needs.shared_bytes = helpers_.bytes() + handovers_.bytes();
   }
 
   [[nodiscard]] KernelChoice report() const {
@@ -47,9 +56,8 @@ class ForwardJob {
 
   /// One thread does this before the tasks start. Without it they share nothing.
   void prepare_shared_memory(std::byte* memory) {
-    if (needs.shared_bytes == 0) return;
-    shared_ = memory;
-    for (Index task = 0; task < count(); task += plan_.slices()) grams_at(grams_of(task)).clear();
+    helpers_.start(memory);
+    handovers_.start(memory);
   }
   void use_unprepared_memory(std::byte*) {}
   void finish(TaskRange) const {}
@@ -65,16 +73,30 @@ class ForwardJob {
     split_by_cost(problem_.shape.sequences, plan_.per_sequence(), needs.threads, cost, visit);
   }
 
-  void run(Index index, std::byte* scratch, bool is_last) const {
-    Task task = plan_.task(index);
+  void run(Index index, int thread, std::byte* scratch, bool is_last) const {
+    Task task = task_at(index);
     const Sequence sequence = problem_.sequence(task.sequence);
-    if (sequence.slot >= 0) {
-      task.kernel = choice_for(sequence.length()).kernel;
-      task.is_last = is_last;
-      if (shared_ != nullptr) task.shared_grams = grams_of(index);
+    if (sequence.slot < 0) {
+      if (index % plan_.per_sequence() == 0) zero_output(sequence);
+      return;
+    }
+    task.is_last = is_last;
+    if (handovers_.started()) task.handover = &handovers_.of(thread);
+    if (helpers_.started()) {
+      run_with(helpers_.chunks_of(index / plan_.slices()), task, scratch);
+    } else {
       kernels_.forward(problem_, task, scratch);
-    } else if (index % plan_.per_sequence() == 0) {
-      zero_output(sequence);
+    }
+  }
+
+  /// What a thread does for the running tasks when there is none left for it.
+  void assist(int thread, std::byte* scratch) const {
+    if (helpers_.started()) {
+      helpers_.join(
+          problem_, [&](Index head) { return task_at(head * plan_.slices()); },
+          [&](const Task& task, std::byte* memory) { kernels_.forward(problem_, task, memory); });
+    } else if (handovers_.started()) {
+      handovers_.take_parts(thread, [&](Task part) { kernels_.forward(problem_, part, scratch); });
     }
   }
 
@@ -86,20 +108,28 @@ class ForwardJob {
   }
 
  private:
-  /// All slices have to run at once, and each to have one Gram matrix for a chunk. In bf16 that
-  /// takes less time to form than to fetch.
-  [[nodiscard]] bool shares_grams() const {
+  /// The value heads of all sequences, if each task has one.
+  [[nodiscard]] Index heads() const { return count() / plan_.slices(); }
+
+  [[nodiscard]] Index helpers_for_each_head() const {
     const Index chunk = chunk_size(problem_);
-    return plan_.slices() > 1 && count() <= needs.threads && plan_.task(0).heads == 1 &&
-           problem_.query_group_size() == 1 && problem_.decay != Decay::per_key &&
-           chunk <= kLargestSharedChunk && plan_.longest >= kFewestChunksToShare * chunk &&
-           choice_for(plan_.longest).kernel == Kernel::chunked;
+    const bool repays = plan_.task(0).heads == 1 && problem_.query_group_size() == 1 &&
+                        chunk <= kLargestSharedChunk &&
+                        plan_.longest >= kFewestChunksToShare * chunk &&
+                        choice_for(plan_.longest).kernel == Kernel::chunked;
+    return repays ? min_of((plan_.threads - needs.threads) / heads(), kMostHelpers) : 0;
   }
-  [[nodiscard]] SharedGrams grams_at(std::byte* memory) const {
-    return {memory, plan_.slices(), gram_bytes(problem_)};
+
+  void run_with(const PreparedChunks& chunks, Task task, std::byte* scratch) const {
+    task.prepared = &chunks;
+    kernels_.forward(problem_, task, scratch);
+    chunks.reach(task.slice, PreparedChunks::kFinished);
   }
-  [[nodiscard]] std::byte* grams_of(Index task) const {
-    return shared_ + task / plan_.slices() * grams_at(nullptr).bytes();
+
+  [[nodiscard]] Task task_at(Index index) const {
+    Task task = plan_.task(index);
+    task.kernel = choice_for(problem_.sequence(task.sequence).length()).kernel;
+    return task;
   }
 
   [[nodiscard]] SequenceChoice choice_for(Index length) const {
@@ -121,7 +151,8 @@ class ForwardJob {
   const Kernels& kernels_;
   const Problem& problem_;
   Plan plan_;
-  std::byte* shared_ = nullptr;
+  Helpers helpers_;
+  Handovers handovers_;
 };
 
 }  // namespace qdelta::detail::cpu

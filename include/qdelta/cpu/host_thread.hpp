@@ -54,7 +54,7 @@ class CpuThread {
     });
     const detail::KernelFloatMode mode;
     for (Index task = own.begin; task < own.end; ++task) {
-      job.run(task, memory + job.needs.scratch_offset(index_), task + 1 == own.end);
+      job.run(task, index_, memory + job.needs.scratch_offset(index_), task + 1 == own.end);
     }
     job.finish(own);
     job.zero_trailing_padding(index_, count_);

@@ -46,6 +46,7 @@ struct Kernels {
  private:
   template <class S>
   static Index forward_in(const Problem& problem, const Task& task, std::byte* scratch) {
+    if (task.kernel == Kernel::prepare) return prepare_for_others<S>(problem, task, scratch);
     const Sequence sequence = problem.sequence(task.sequence);
     if (task.kernel != Kernel::chunked) {
       return launch<RecurrentKernel<S>>(problem, task, sequence, scratch);

@@ -15,10 +15,10 @@ Index launch(const Call& call, const Work& task, const Sequence& sequence, std::
   return arena.used();
 }
 
-/// The same for the chunk loop with products in bf16, whose blocks decide the size of a chunk.
+/// The same for the chunk loop with products in bf16, which decide its turns.
 template <class S, class Products>
 Index launch_in_bf16(Problem problem, const Task& task, std::byte* scratch) {
-  problem.options.chunk = kMatrixChunk;
+  problem.options.chunk = MatrixStages<S, Products>::tokens_in_turn(problem);
   return launch<ChunkedKernel<S, MatrixStages<S, Products>>>(
       problem, task, problem.sequence(task.sequence), scratch);
 }

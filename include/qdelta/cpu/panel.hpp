@@ -7,14 +7,6 @@
 
 namespace qdelta::detail::cpu {
 
-/// The products of a chunk's pairs with a state, where they have been formed elsewhere. Each tile
-/// that takes some first calls `meanwhile(token)` with its first token.
-template <class Real, class Meanwhile>
-struct StateReads {
-  Rows<Real> rows;
-  Meanwhile meanwhile;
-};
-
 /// The three stages of a chunk. Every `Rows` argument starts at the panel's first column.
 /// Sums over earlier tokens stop at the diagonal, so a NaN never reaches a token before it.
 template <class S, int kVectors = kTileVectors>
@@ -34,28 +26,25 @@ class PanelStages {
         prefetcher_(prefetcher) {}
 
   /// Solves (I + A) Z = Diag(β) (V − X̄ S) by forward substitution, and forms
-  /// O = scale · (Q̄ S + P Z) in the same pass over S. `v` may be `z`. `State` is `Panel` or
-  /// `StateReads`, and `Values` and `Output` are `Rows` or have `load` and `store` for a row.
-  template <class State, class Values = Rows<const Real>, class Output = Rows<Real>>
-  void solve_and_read(State state, Values v, Rows<Real> z, Output out) const {
+  /// O = scale · (Q̄ S + P Z) in the same pass over S. `v` may be `z`.
+  void solve_and_read(Panel state, Rows<const Real> v, Rows<Real> z, Rows<Real> out) const {
     for_each_tile<kFullRows / 2>(chunk_.count, [&]<int kTokens>(Index first, Constant<kTokens>) {
       solve_and_read_tile<kTokens>(first, state, v, z, out);
     });
   }
 
   /// O alone, where Z is known.
-  template <class State, class Output = Rows<Real>>
-  void read(State state, Rows<Real> z, Output out) const {
+  void read(Panel state, Rows<Real> z, Rows<Real> out) const {
     for_each_tile<kFullRows>(chunk_.count, [&]<int kTokens>(Index first, Constant<kTokens>) {
       read_tile<kTokens>(first, state, z, out);
     });
   }
 
   /// S = Γ_C S + K̂ᵀ Z, from one panel to another or in place. `spare` has C rows.
-  void update_state(Panel from, Rows<Real> z, Panel to, Panel spare) const {
+  void update_state(Panel from, Rows<Real> z, Panel to, Panel spare, Address next) const {
     const Real* until_end = chunk_.until_end;
     for (Index j = 0, count = chunk_.count; j < count; ++j) spare.set_row(j, until_end[j], z[j]);
-    decay_and_add(from, chunk_.decayed_keys, spare, chunk_.count, to, address_of(to[keys_]));
+    decay_and_add(from, chunk_.decayed_keys, spare, chunk_.count, to, next);
   }
 
   /// to = Γ_C from + leftᵀ · right. The product is summed first, so the state is rounded once.
@@ -70,13 +59,13 @@ class PanelStages {
           fetch<kRows * Panel::kRowBytes>(next + first * Panel::kRowBytes);
           PanelTile<kRows> tile;
           tile.add_product(as_left_transposed(left.from(0, first)), right.rows(), depth);
-          if (excess != nullptr) {
-            QDELTA_UNROLL
-            for (int i = 0; i < kRows; ++i) tile.add_row(i, excess[first + i], from[first + i]);
-          }
+          // Row by row, or g++ would load all of `from` ahead of the branch, and spill it.
           QDELTA_UNROLL
-          for (int i = 0; i < kRows; ++i) tile.add_row(i, decay[first + i], from[first + i]);
-          tile.store(to.rows(first));
+          for (int i = 0; i < kRows; ++i) {
+            if (excess != nullptr) tile.add_row(i, excess[first + i], from[first + i]);
+            tile.add_row(i, decay[first + i], from[first + i]);
+            tile.store_row(i, to[first + i]);
+          }
         });
   }
 
@@ -97,56 +86,22 @@ class PanelStages {
   }
 
  private:
-  template <class Values>
-  static QDELTA_CPU_INLINE void load_row(const Values& from, Index row, Vec (&to)[kVectors]) {
-    if constexpr (requires { from.load(row, to); }) {
-      from.load(row, to);
-    } else {
-      QDELTA_UNROLL
-      for (int j = 0; j < kVectors; ++j) to[j] = S::load(from[row] + j * S::kLanes);
-    }
-  }
-  template <class Output>
-  static QDELTA_CPU_INLINE void store_row(const Output& to, Index row,
-                                          const Vec (&from)[kVectors]) {
-    if constexpr (requires { to.store(row, from); }) {
-      to.store(row, from);
-    } else {
-      QDELTA_UNROLL
-      for (int j = 0; j < kVectors; ++j) S::store(to[row] + j * S::kLanes, from[j]);
-    }
-  }
-
-  /// Sets a tile of zeros to the state times rows first, first + step, … of the pairs.
-  template <int kRows>
-  QDELTA_CPU_INLINE void read_state(PanelTile<kRows>& tile, Index first, Index step,
-                                    Panel state) const {
-    const Rows<Real> pairs = chunk_.decayed_pairs;
-    add_times_state(tile, {pairs[first], step * pairs.stride}, state);
-  }
-  template <int kRows, class Meanwhile>
-  QDELTA_CPU_INLINE void read_state(PanelTile<kRows>& tile, Index first, Index step,
-                                    StateReads<Real, Meanwhile> reads) const {
-    reads.meanwhile(first / 2);
-    tile.load({reads.rows[first], step * reads.rows.stride});
-  }
-
   /// Rows 2i and 2i + 1 of the tile become z and o of token first + i.
-  template <int kTokens, class State, class Values, class Output>
-  void solve_and_read_tile(Index first, State state, Values v, Rows<Real> z, Output out) const {
+  template <int kTokens>
+  void solve_and_read_tile(Index first, Panel state, Rows<const Real> v, Rows<Real> z,
+                           Rows<Real> out) const {
     const Chunk<S>& c = chunk_;
     PanelTile<2 * kTokens> tile;
-    read_state(tile, 2 * first, 1, state);
+    add_times_state(tile, c.decayed_pairs.from(2 * first), state);
     QDELTA_UNROLL
     for (int i = 0; i < kTokens; ++i) {
       // X S = E S + Diag(λ) Q S
       if (c.lambda != nullptr) tile.add_row(2 * i, c.lambda[first + i], tile.at[2 * i + 1]);
       const Real gamma = c.since_start[first + i];
-      Vec value[kVectors];
-      load_row(v, first + i, value);
       QDELTA_UNROLL
       for (int j = 0; j < kVectors; ++j) {
-        tile.at[2 * i][j] = S::fma(Vec(-gamma), tile.at[2 * i][j], value[j]);
+        tile.at[2 * i][j] =
+            S::fma(Vec(-gamma), tile.at[2 * i][j], S::load(v[first + i] + j * S::kLanes));
       }
       tile.scale_row(2 * i + 1, gamma);
     }
@@ -162,16 +117,16 @@ class PanelStages {
       }
       tile.scale_row(2 * j + 1, scale_);
       tile.store_row(2 * j, z[first + j]);
-      store_row(out, first + j, tile.at[2 * j + 1]);
+      tile.store_row(2 * j + 1, out[first + j]);
     }
   }
 
-  template <int kTokens, class State, class Output>
-  void read_tile(Index first, State state, Rows<Real> z, Output out) const {
+  template <int kTokens>
+  void read_tile(Index first, Panel state, Rows<Real> z, Rows<Real> out) const {
     const Chunk<S>& c = chunk_;
     const Rows<Real> p = c.scores.alternate(1).from(first);
     PanelTile<kTokens> tile;
-    read_state(tile, 2 * first + 1, 2, state);
+    add_times_state(tile, c.decayed_pairs.alternate(1).from(first), state);
     QDELTA_UNROLL
     for (int i = 0; i < kTokens; ++i) tile.scale_row(i, c.since_start[first + i]);
     tile.add_product(as_left(p), z, first);
@@ -179,7 +134,7 @@ class PanelStages {
     for (int i = 0; i < kTokens; ++i) {
       for (int j = 0; j <= i; ++j) tile.add_row(i, p[i][first + j], z[first + j]);
       tile.scale_row(i, scale_);
-      store_row(out, first + i, tile.at[i]);
+      tile.store_row(i, out[first + i]);
     }
   }
 

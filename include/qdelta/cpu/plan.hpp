@@ -39,7 +39,7 @@ class Plan {
     const bool in_pairs = problem.options.precision == Precision::bf16 ||
                           problem.initial.dtype == DType::bf16 ||
                           problem.final.dtype == DType::bf16;
-    if (columns_ == kColumnGrain && !in_pairs && 2 * count() <= threads) columns_ = kNarrowestSlice;
+    if (columns_ == kColumnGrain && !in_pairs && 2 * count() < threads) columns_ = kNarrowestSlice;
   }
 
   [[nodiscard]] Index count() const { return shape_.sequences * per_sequence(); }
@@ -53,8 +53,7 @@ class Plan {
             .heads = heads_,
             .first_column = first_column,
             .columns = min_of(columns_, shape_.value_dim - first_column),
-            .slice = within % slices(),
-            .slices = slices()};
+            .slice = within % slices()};
   }
 
   /// The tasks that have one head, which are neighbours.
@@ -65,7 +64,6 @@ class Plan {
   /// first, counting the batch as `sequences` copies of its longest sequence.
   void choose_cut(const Problem& problem, double sequences) {
     const Index group = shape_.value_heads / shape_.key_heads;
-    const Index element = problem.options.precision == Precision::f64 ? 8 : 4;
     const Index grains = ceil_div(shape_.value_dim, kColumnGrain);
     // With time innermost heads share no pages, and many together would overflow the TLB.
     const bool time_innermost = problem.v.strides[1] < problem.v.strides[3];
@@ -76,7 +74,7 @@ class Plan {
       const Index shared_work = ceil_div(heads, group) * kSharedWorkInColumns;
       for (Index slices = 1; slices <= min_of(grains, threads); ++slices) {
         const Index columns = ceil_div(grains, slices) * kColumnGrain;
-        if (heads > 1 && heads * shape_.key_dim * columns * element > kGroupStateBytes) continue;
+        if (heads > 1 && heads * state_bytes(problem, columns) > kGroupStateBytes) continue;
         const Index each = shape_.value_heads / heads * ceil_div(shape_.value_dim, columns);
         const double rounds = std::ceil(sequences * double(each) / threads);
         const double time = rounds * double(heads * columns + shared_work);

@@ -33,7 +33,7 @@ QDELTA_CPU_INLINE void fetch_to_l1(Address line) {
 /// next too far away, for the hardware to guess; and a burst would stall the core.
 class Prefetcher {
  public:
-  QDELTA_CPU_INLINE void clear() { count_ = next_ = due_ = 0; }
+  QDELTA_CPU_INLINE void clear() { blocks_ = groups_ = fetched_ = due_ = current_ = at_ = 0; }
 
   /// Ignores a block that is absent, or has no contiguous side.
   template <class Void>
@@ -50,47 +50,58 @@ class Prefetcher {
   QDELTA_CPU_INLINE void add(const void* memory, Index bytes, Index rows = 1, Index stride = 0) {
     const Address first = address_of(memory);
     const Index length = (first & (Arena::kLine - 1)) + bytes;
+    if (blocks_ == kMostBlocks || rows <= 0 || bytes <= 0) return;
     const Index across = rows == 1 ? kGroupLines * Arena::kLine : Arena::kLine;
-    const Index within = rows == 1 ? Arena::kLine : stride;
-    Index count = count_;
-    for (Index row = 0; row < rows; row += kGroupLines) {
-      for (Index at = 0; at < length && count < kCapacity; at += across) {
-        queue_[count++] = {first + row * stride + at, within};
-      }
-    }
-    count_ = count;
+    queue_[blocks_++] = {first, rows, length, across, rows == 1 ? Arena::kLine : stride};
+    const Index lines = ceil_div(length, Arena::kLine);
+    groups_ += rows == 1 ? ceil_div(lines, kGroupLines) : lines * ceil_div(rows, kGroupLines);
   }
 
   /// Sets the pace so that the queue empties evenly over this many calls of `step`.
   QDELTA_CPU_INLINE void spread_over(Index steps) {
-    pace_ = ceil_div(count_ << kFractionBits, max_of(steps, 1));
+    groups_ = min_of(groups_, kMostGroups);
+    pace_ = ceil_div(groups_ << kFractionBits, max_of(steps, 1));
   }
 
   QDELTA_CPU_INLINE void step() {
     due_ += pace_;
-    for (const Index end = min_of(due_ >> kFractionBits, count_); next_ < end; ++next_) {
-      const Group group = queue_[next_];
+    for (const Index end = min_of(due_ >> kFractionBits, groups_); fetched_ < end; ++fetched_) {
+      Lines& block = queue_[current_];
       QDELTA_UNROLL
-      for (int line = 0; line < kGroupLines; ++line) fetch(group.first + line * group.stride);
+      for (int line = 0; line < kGroupLines; ++line) fetch(block.first + at_ + line * block.within);
+      at_ += block.across;
+      if (at_ < block.length) continue;
+      at_ = 0;
+      block.first += kGroupLines * block.within;
+      block.rows -= kGroupLines;
+      if (block.rows <= 0) ++current_;
     }
   }
 
  private:
-  struct Group {
+  /// What is left of a block.
+  struct Lines {
     Address first;
-    Index stride;
+    Index rows;
+    Index length;  ///< of a row, in bytes
+    Index across;  ///< from a group to the next in its rows
+    Index within;  ///< from a line of a group to the next
   };
 
   static constexpr int kGroupLines = 4;
   static constexpr int kFractionBits = 10;
-  /// 128 KiB. Blocks beyond that have rows long enough for the hardware to follow.
-  static constexpr Index kCapacity = 512;
+  static constexpr Index kMostBlocks = 32;
+  /// 384 KiB. Blocks beyond that have rows long enough for the hardware to follow.
+  static constexpr Index kMostGroups = 1536;
 
-  Index count_ = 0;
-  Index next_ = 0;
+  Index blocks_ = 0;
+  Index groups_ = 0;
+  Index fetched_ = 0;
   Index pace_ = 0;  ///< groups for each step, in fixed point
   Index due_ = 0;   ///< its sum over the steps so far
-  Group queue_[kCapacity];
+  Index current_ = 0;
+  Index at_ = 0;  ///< bytes into its first row
+  Lines queue_[kMostBlocks];
 };
 
 /// Fetches a contiguous state as four streams, which memory serves faster than one.

@@ -39,7 +39,9 @@ struct TaskRange {
 };
 
 /// A `Job` has `needs`, `split(visit)`, which calls `visit(thread, TaskRange)` for each thread, and
-/// `run(task, scratch, is_last)`, where `is_last` says that the next task is another thread's.
+/// `run(task, thread, scratch, is_last)`, where `is_last` says that the next task is another
+/// thread's. A thread calls its `assist(thread, scratch)` when every task has started, so that may
+/// wait for them.
 template <class Job>
 class TaskQueues {
  public:
@@ -60,17 +62,19 @@ class TaskQueues {
       while (from.next.load(std::memory_order_relaxed) < from.end) {
         if (deadline != (Clock::time_point::max)() && Clock::now() >= deadline) return false;
         const Index task = from.next.fetch_add(1, std::memory_order_relaxed);
-        if (task < from.end) job_.run(task, scratch, task + 1 == from.end);
+        if (task < from.end) job_.run(task, thread, scratch, task + 1 == from.end);
       }
     }
     return true;
   }
 
-  /// `serve`, which counts towards `time_worked`.
-  void serve_timed(int thread) const {
+  /// A thread's part in a team. Only `serve` counts towards `time_worked`.
+  void join(int thread) const {
     const Clock::time_point start = Clock::now();
     serve(thread);
     queue(thread).worked = Clock::now() - start;
+    const KernelFloatMode mode;
+    job_.assist(thread, workspace_ + job_.needs.scratch_offset(thread));
   }
 
   [[nodiscard]] Clock::duration time_worked() const {

@@ -15,29 +15,35 @@ class RoundedChunk {
   static constexpr Index kHalf = kBlock / 2;
 
  public:
-  Rows<float> pairs;  ///< 2C × K/2: `Chunk::decayed_pairs`
+  // The two halves of `Chunk::decayed_pairs`, each C × K/2.
+  Rows<float> erasing;
+  Rows<float> reading;
+  Rows<float> transposed_keys;  ///< K × C/2: `Chunk::decayed_keys`, in pairs of tokens
 
   RoundedChunk(const Problem& problem, Arena& arena)
       : problem_(problem),
         operands_(problem),
         depth_(round_up(problem.shape.key_dim, kBlock) / 2),
         staged_(arena.take_rows<float>(kHalf, 2 * depth_)) {
-    pairs = {arena.take<float>(2 * kBlock * depth_), depth_};
+    const auto take = [&] { return Rows<float>{arena.take<float>(kBlock * depth_), depth_}; };
+    erasing = take();
+    reading = take();
+    transposed_keys = {take().data, kHalf};
     const bool keys_apart = problem.x || problem.decay == Decay::per_key;
-    keys_ =
-        keys_apart ? Rows<float>{arena.take<float>(kBlock * depth_), depth_} : pairs.alternate(0);
+    keys_ = keys_apart ? take() : erasing;
   }
 
   /// Under one decay per head, from the call's tensors.
   void read(Tokens tokens, const Unpacked& heads) const {
     if (heads.k >= 0) read(problem_.k, tokens, heads.k, problem_.l2norm, keys_);
-    if (heads.x >= 0) read(problem_.x, tokens, heads.x, false, pairs.alternate(0));
-    if (heads.q >= 0) read(problem_.q, tokens, heads.q, problem_.l2norm, pairs.alternate(1));
+    if (heads.x >= 0) read(problem_.x, tokens, heads.x, false, erasing);
+    if (heads.q >= 0) read(problem_.q, tokens, heads.q, problem_.l2norm, reading);
   }
 
   /// Under a decay per key, from the rows that have it in them.
   void round(const Chunk<S>& chunk) const {
-    round(chunk.decayed_pairs, 2 * chunk.count, pairs);
+    round(chunk.decayed_pairs.alternate(0), chunk.count, erasing);
+    round(chunk.decayed_pairs.alternate(1), chunk.count, reading);
     round(chunk.decayed_keys, chunk.count, keys_);
   }
 
@@ -47,8 +53,9 @@ class RoundedChunk {
     Pack<S>::transpose(keys_, kBlock, depth_, right);
   }
 
-  /// Makes that the left operand Kᵀ, K × C/2, whose pairs are of neighbouring tokens.
-  void right_to_left(Rows<float> right, Rows<float> left) const {
+  /// Sets `transposed_keys` from that.
+  void transpose_keys(Rows<float> right) const {
+    const Rows<float> left = transposed_keys;
     for (Index d = 0, depth = depth_; d < depth; ++d) {
       for (Index at = 0; at < kHalf; at += kLanes) {
         Vec even = S::load(right[d] + 2 * at);

@@ -27,7 +27,7 @@ namespace qdelta::detail::cpu {
 template <class Job>
 void run_on_host_pool(const ParallelFor& host, TaskQueues<Job>& queues) {
   const ParallelFor::Body serve = [](void* argument, int thread) {
-    static_cast<TaskQueues<Job>*>(argument)->serve(thread);
+    static_cast<TaskQueues<Job>*>(argument)->join(thread);
   };
   host.run(host.pool, queues.threads(), serve, &queues);
 }
@@ -38,7 +38,7 @@ void run_on_new_threads(const TaskQueues<Job>& queues) {
   std::vector<std::thread> workers;
   const auto start_workers = [&] {
     for (int thread = 1; thread < queues.threads(); ++thread) {
-      workers.emplace_back([&queues, thread] { queues.serve_timed(thread); });
+      workers.emplace_back([&queues, thread] { queues.join(thread); });
     }
   };
 #ifdef __cpp_exceptions
@@ -49,7 +49,7 @@ void run_on_new_threads(const TaskQueues<Job>& queues) {
 #else
   start_workers();
 #endif
-  queues.serve_timed(0);
+  queues.join(0);
   for (std::thread& worker : workers) worker.join();
 }
 
@@ -85,10 +85,10 @@ class Scheduler {
     if (omp_in_parallel() == 0 && thread_was_forked()) return run_on_new_threads(queues);
 #pragma omp parallel num_threads(team_size)
     if (const int thread = omp_get_thread_num(); thread < queues.threads()) {
-      queues.serve_timed(thread);
+      queues.join(thread);
     }
 #else
-    queues.serve_timed(0);
+    queues.join(0);
 #endif
   }
 

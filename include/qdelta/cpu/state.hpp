@@ -51,6 +51,11 @@ class PanelState {
     return {data_ + elements(rows_, column)};
   }
 
+  /// The panels from a column on.
+  [[nodiscard]] PanelState from_column(Index column) const {
+    return {panel(column).data, keys_, width_ - column, rows_};
+  }
+
   /// Zeros, if the block is absent.
   void read(const Block& from) const {
     if (!from) return Pack<S>::fill({data_, 0}, 1, elements(rows_, width_), 0);

@@ -16,9 +16,13 @@ enum class Kernel : std::uint8_t {
   key_major,     ///< the token loop, on the caller's state of K rows
   value_major,   ///< the token loop, on the caller's state of V rows
   on_copy,       ///< the token loop, on a padded copy of the state
+  prepare,       ///< no more than `Chunk::prepare` on one chunk, for tasks of `chunked`
 };
 
-/// Some columns of the states of some heads, over one whole sequence.
+class Handover;
+class PreparedChunks;
+
+/// Some columns of the states of some heads, to the end of one sequence.
 struct Task {
   Index sequence = 0;
   Index first_place = 0;  ///< in the order of `value_head_at`
@@ -28,8 +32,10 @@ struct Task {
   Kernel kernel = Kernel::chunked;
   bool is_last = false;  ///< the task after it is another thread's
   Index slice = 0;       ///< which of the tasks that have these heads
-  Index slices = 1;
-  std::byte* shared_grams = nullptr;  ///< the memory of their `SharedGrams`, if they have that
+  Index tokens_done = 0;
+  void* given_states = nullptr;  ///< after those tokens, if it is part of another thread's task
+  Handover* handover = nullptr;  ///< its thread's, if others may take parts of it
+  const PreparedChunks* prepared = nullptr;  ///< if other threads prepare its chunks
 
   template <class Void>
   [[nodiscard]] QDELTA_CPU_INLINE BasicBlock<Void> own_columns(
@@ -59,12 +65,30 @@ QDELTA_CPU_INLINE Index chunk_size(const Problem& problem) {
   return problem.options.chunk > 0 ? min_of(problem.options.chunk, kLargestChunk) : kDefaultChunk;
 }
 
+/// Of some columns of a state, in the type of the arithmetic.
+QDELTA_CPU_INLINE Index state_bytes(const Problem& problem, Index columns) {
+  return problem.shape.key_dim * columns * (problem.options.precision == Precision::f64 ? 8 : 4);
+}
+
 /// Consecutive tokens of one row of the batch.
 struct Tokens {
   Index row;
   Index first;
   Index count;
 };
+
+/// The chunk that follows `done` tokens of sequence n. It ends with the sequence, with the
+/// committed tokens, and where a snapshot is due.
+QDELTA_CPU_INLINE Tokens chunk_after(const Problem& problem, Index n, Index done) {
+  const Sequence sequence = problem.sequence(n);
+  const Index committed = problem.committed(n);
+  Index count = min_of(chunk_size(problem), sequence.length() - done);
+  if (done < committed) count = min_of(count, committed - done);
+  if (problem.snapshots) {
+    count = min_of(count, problem.snapshot_every - done % problem.snapshot_every);
+  }
+  return {sequence.row, sequence.begin + done, count};
+}
 
 /// The tokens × D block of one head in a [B, T, H, D] tensor.
 template <class Void>

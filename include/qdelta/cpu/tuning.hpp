@@ -9,8 +9,12 @@ namespace qdelta::detail::cpu {
 inline constexpr Index kDefaultChunk = 16;
 /// On a matrix unit, a chunk is as long as one product of tiles is deep.
 inline constexpr Index kMatrixChunk = 32;
+/// A panel of the state stays in L1 for this many of them.
+inline constexpr Index kMatrixChunksTogether = 2;
 /// With fewer keys a tile is mostly padding, and rounding errors have too few terms to average out.
 inline constexpr Index kFewestMatrixKeys = 16;
+/// T needs more than 8 bits when its squares off the diagonal exceed this share of those on it.
+inline constexpr float kMostOffDiagonal = 0.125F;
 /// Larger requests are cut to this, which bounds the scratch memory.
 inline constexpr Index kLargestChunk = 256;
 /// Shorter runs go token by token: packing the state would cost more than chunking saves.
@@ -32,11 +36,18 @@ inline constexpr Index kColumnGrain = 32;
 inline constexpr Index kNarrowestSlice = 16;
 /// Packing q and k and their Gram matrices cost as much as this many columns of a state.
 inline constexpr Index kSharedWorkInColumns = 16;
-/// Such threads form Gram matrices for each other up to this many chunks ahead of the slowest.
-inline constexpr Index kSharedGrams = 64;
+/// Up to this many threads that are left over prepare a head's chunks, this far ahead of the
+/// slowest slice, which says where it is this often.
+inline constexpr Index kMostHelpers = 4;
+inline constexpr Index kPreparedChunks = 32;
+inline constexpr Index kChunksPerReport = 4;
 /// They do so for sequences of at least this many chunks, of at most this many tokens.
 inline constexpr Index kFewestChunksToShare = 16;
 inline constexpr Index kLargestSharedChunk = 32;
+/// A running task can give half of itself to another core, in calls with this many tokens to a
+/// sequence, and while it has this many left.
+inline constexpr Index kFewestTokensToDivide = 192;
+inline constexpr Index kFewestTokensToHandOver = 48;
 /// Processors fetch cache lines in pairs, so threads keep this far apart.
 inline constexpr Index kApartBytes = 128;
 /// Reading and writing a state costs as much as this many tokens of a chunk.

@@ -62,6 +62,15 @@ class AmxTiles {
                          : "memory");
   }
 
+  /// For rows that should not push others out of L1.
+  template <int kTile>
+  QDELTA_CPU_INLINE void load_once(Rows<float> from) {
+    __asm__ __volatile__("tileloaddt1 (%0,%1,4), %%tmm%c2"
+                         :
+                         : "r"(from.data), "r"(from.stride), "n"(kTile)
+                         : "memory");
+  }
+
   template <int kTile>
   QDELTA_CPU_INLINE void store(Rows<float> to) {
     __asm__ __volatile__("tilestored %%tmm%c2, (%0,%1,4)"

@@ -2,8 +2,9 @@
 //
 // A row of `left` has `depth` pairs of neighbouring terms, and row d of `right` has terms 2d and
 // 2d + 1 of each of 32 columns. `multiply` sets up to 32 rows of sums to left · right.
-// `add_shallow_product` adds that to any number of rows, for a depth of 16. Both may write as far
-// as the next multiple of 32 rows.
+// `multiply_lower` does so for a `left` that is the sum of `parts` lower triangular blocks of 32
+// rows, one below the other. Both may write all 32 rows. `add_shallow_product` adds one of a depth
+// of 16 pairs to any number of rows, which it may round up to whole blocks.
 #pragma once
 
 #include <optional>
@@ -19,6 +20,14 @@ inline constexpr Index kPairBlock = 32;
 inline constexpr Index kPairTile = kPairBlock / 2;
 
 template <class Tiles>
+QDELTA_CPU_INLINE void zero_block(Tiles& tiles) {
+  tiles.template zero<0>();
+  tiles.template zero<1>();
+  tiles.template zero<2>();
+  tiles.template zero<3>();
+}
+
+template <class Tiles>
 QDELTA_CPU_INLINE void store_block(Tiles& tiles, Rows<float> to) {
   tiles.template store<0>(to);
   tiles.template store<1>(to.from(0, kPairTile));
@@ -31,17 +40,31 @@ QDELTA_CPU_INLINE void store_block(Tiles& tiles, Rows<float> to) {
 template <class Tiles>
 QDELTA_CPU_INLINE void multiply_on_tiles(Tiles& tiles, Rows<float> left, Rows<float> right,
                                          Index depth, Rows<float> to) {
-  tiles.template zero<0>();
-  tiles.template zero<1>();
-  tiles.template zero<2>();
-  tiles.template zero<3>();
+  zero_block(tiles);
   for (Index d = 0; d < depth; d += kPairTile) {
-    tiles.template load<4>(left.from(0, d));
+    tiles.template load_once<4>(left.from(0, d));
     tiles.template load<6>(right.from(d, 0));
     tiles.template add_product<0, 4, 6>();
     tiles.template load<7>(right.from(d, kPairTile));
     tiles.template add_product<1, 4, 7>();
-    tiles.template load<5>(left.from(kPairTile, d));
+    tiles.template load_once<5>(left.from(kPairTile, d));
+    tiles.template add_product<2, 5, 6>();
+    tiles.template add_product<3, 5, 7>();
+  }
+  store_block(tiles, to);
+}
+
+template <class Tiles>
+QDELTA_CPU_INLINE void multiply_lower_on_tiles(Tiles& tiles, Rows<float> left, Index parts,
+                                               Rows<float> right, Rows<float> to) {
+  zero_block(tiles);
+  tiles.template load<6>(right);
+  tiles.template load<7>(right.from(0, kPairTile));
+  for (Index row = 0; row < parts * kPairBlock; row += kPairBlock) {
+    tiles.template load_once<4>(left.from(row));
+    tiles.template add_product<0, 4, 6>();
+    tiles.template add_product<1, 4, 7>();
+    tiles.template load_once<5>(left.from(row + kPairTile));
     tiles.template add_product<2, 5, 6>();
     tiles.template add_product<3, 5, 7>();
   }
@@ -54,12 +77,12 @@ QDELTA_CPU_INLINE void add_shallow_product_on_tiles(Tiles& tiles, Rows<float> le
   tiles.template load<6>(right);
   tiles.template load<7>(right.from(0, kPairTile));
   for (Index row = 0; row < rows; row += kPairBlock) {
-    tiles.template load<4>(left.from(row));
+    tiles.template load_once<4>(left.from(row));
     tiles.template load<0>(to.from(row));
     tiles.template add_product<0, 4, 6>();
     tiles.template load<1>(to.from(row, kPairTile));
     tiles.template add_product<1, 4, 7>();
-    tiles.template load<5>(left.from(row + kPairTile));
+    tiles.template load_once<5>(left.from(row + kPairTile));
     tiles.template load<2>(to.from(row + kPairTile));
     tiles.template add_product<2, 5, 6>();
     tiles.template load<3>(to.from(row + kPairTile, kPairTile));
@@ -71,27 +94,43 @@ QDELTA_CPU_INLINE void add_shallow_product_on_tiles(Tiles& tiles, Rows<float> le
 /// `Pairs` has the members of `Avx512Bf16`.
 template <class S, class Pairs>
 struct RegisterProducts : Pairs {
-  static void multiply(Rows<float> left, Rows<float> right, Index rows, Index depth, Rows<float> to,
-                       bool adds = false) {
-    using Vec = typename S::Vec;
-    constexpr int kRows = 8;
+  static void multiply(Rows<float> left, Rows<float> right, Index rows, Index depth,
+                       Rows<float> to) {
+    multiply_parts(left, 1, right, rows, to, [depth](Index) { return depth; });
+  }
+
+  static void multiply_lower(Rows<float> left, Index parts, Rows<float> right, Rows<float> to) {
+    multiply_parts(left, parts, right, kPairBlock, to, [](Index row) { return (row + kRows) / 2; });
+  }
+
+  static void add_shallow_product(Rows<float> left, Rows<float> right, Index rows, Rows<float> to) {
+    multiply_parts(
+        left, 1, right, rows, to, [](Index) { return kPairTile; }, true);
+  }
+
+  static void keep_awake() {}
+
+ private:
+  using Vec = typename S::Vec;
+  static constexpr int kRows = 8;
+
+  template <class Depth>
+  static QDELTA_CPU_INLINE void multiply_parts(Rows<float> left, Index parts, Rows<float> right,
+                                               Index rows, Rows<float> to, const Depth& depth_at,
+                                               bool adds = false) {
     for (Index column = 0; column < kPairBlock; column += kTileWidth<S>) {
       for (Index row = 0; row < rows; row += kRows) {
         Tile<S, kRows> tile;
         if (adds) tile.load(to.from(row, column));
-        tile.add_product(as_left(left.from(row)), right.from(0, column), depth,
-                         [](Vec a, Vec b, Vec sum)
-                             QDELTA_INLINE_LAMBDA { return Pairs::add_dot(a, b, sum); });
+        for (Index part = 0; part < parts; ++part) {
+          tile.add_product(
+              as_left(left.from(part * kPairBlock + row)), right.from(0, column), depth_at(row),
+              [](Vec a, Vec b, Vec sum) QDELTA_INLINE_LAMBDA { return Pairs::add_dot(a, b, sum); });
+        }
         tile.store(to.from(row, column));
       }
     }
   }
-
-  static void add_shallow_product(Rows<float> left, Rows<float> right, Index rows, Rows<float> to) {
-    multiply(left, right, rows, kPairTile, to, true);
-  }
-
-  static void keep_awake() {}
 };
 
 #ifdef QDELTA_HAS_AVX512_BF16
@@ -110,6 +149,12 @@ class X86PairProducts : public Avx512Bf16<S> {
                                   Rows<float> to) {
     if (tiles_) return multiply_on_tiles(*tiles_, left, right, depth, to);
     InRegisters::multiply(left, right, rows, depth, to);
+  }
+
+  QDELTA_CPU_INLINE void multiply_lower(Rows<float> left, Index parts, Rows<float> right,
+                                        Rows<float> to) {
+    if (tiles_) return multiply_lower_on_tiles(*tiles_, left, parts, right, to);
+    InRegisters::multiply_lower(left, parts, right, to);
   }
 
   QDELTA_CPU_INLINE void add_shallow_product(Rows<float> left, Rows<float> right, Index rows,

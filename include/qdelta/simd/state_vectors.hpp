@@ -41,7 +41,18 @@ struct StateVectors<S, bf16> {
 
   /// Keeps a NaN only if its lower half is zero, as it is if it came from `load` or `as_operand`.
   static QDELTA_CPU_INLINE void store(bf16* to, const Vec* from) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // With the upper halves in one vector and the lower in another, both are rounded at once.
+    const auto even = Words(Register(from[0]));
+    const auto odd = Words(Register(from[1]));
+    const __m256i upper = _mm256_blend_epi16(__m256i(even >> 16), __m256i(odd), 0xaa);
+    const __m256i lower = _mm256_blend_epi16(__m256i(even), __m256i(odd << 16), 0xaa);
+    const __m256i untied =
+        _mm256_subs_epu16(lower, _mm256_andnot_si256(upper, _mm256_set1_epi16(1)));
+    const __m256i pairs = _mm256_sub_epi16(upper, _mm256_cmpgt_epi16(__m256i{}, untied));
+#else
     const Words pairs = (rounded(from[0]) >> 16) | (rounded(from[1]) & kUpperHalf);
+#endif
     std::memcpy(static_cast<void*>(to), &pairs, sizeof pairs);
   }
 

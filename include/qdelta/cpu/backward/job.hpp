@@ -79,9 +79,11 @@ class BackwardJob {
                   });
   }
 
-  void run(Index index, std::byte* scratch, bool /*is_last*/) const {
+  void run(Index index, int /*thread*/, std::byte* scratch, bool /*is_last*/) const {
     kernels_.backward(problem_, {index / groups_, index % groups_, groups_}, scratch);
   }
+
+  void assist(int /*thread*/, std::byte* /*scratch*/) const {}
 
   void zero_trailing_padding(int part, int parts) const {
     if (part + 1 == parts) write_trailing_padding(original_);

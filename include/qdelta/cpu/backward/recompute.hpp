@@ -34,7 +34,8 @@ class Recomputation {
       for_each_tile<kTileRows<S>>(chunk_.count, [&]<int kTokens>(Index first, Constant<kTokens>) {
         solve_tile<kTokens>(first, x, state.panel(column), errors.from(0, column));
       });
-      stages_.update_state(state.panel(column), z_.rows(), next_state.panel(column), spare_);
+      stages_.update_state(state.panel(column), z_.rows(), next_state.panel(column), spare_,
+                           address_of(next_state.panel(column + Panel<S>::kWidth).data));
     }
   }
 

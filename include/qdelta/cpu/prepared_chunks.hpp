@@ -1,26 +1,31 @@
-// Threads that have different columns of one head take turns to form its Gram matrices.
+// Threads that have no columns of a head prepare its chunks for those that have.
 //
-// No thread waits for another. One that misses a matrix forms it itself, to the same bits.
+// A task never waits for them. It prepares a chunk that is missing itself, to the same bits.
 #pragma once
 
 #include <atomic>
 #include <cstddef>
+#include <limits>
 #include <new>
 
 #include "qdelta/cpu/task.hpp"
 
 namespace qdelta::detail::cpu {
 
-/// A circular buffer for one head. With n slices of columns, slice s writes the matrices of chunks
-/// s, s + n, …, and may replace one when every slice has passed its chunk.
-class SharedGrams {
+/// A circular buffer for one head. Of n helpers, helper h writes chunks h, h + n, …, and so has its
+/// entries to itself. It may replace a chunk when every slice of columns has passed that.
+class PreparedChunks {
  public:
-  QDELTA_CPU_INLINE SharedGrams(std::byte* memory, Index slices, Index gram_bytes)
+  static constexpr Index kFinished = (std::numeric_limits<Index>::max)();
+
+  QDELTA_CPU_INLINE PreparedChunks(std::byte* memory, Index slices, Index helpers,
+                                   Index chunk_bytes)
       : memory_(memory),
         slices_(slices),
-        capacity_(round_up(kSharedGrams, slices)),
-        entry_bytes_(round_up(Arena::kLine + gram_bytes, kApartBytes)) {}
+        capacity_(round_up(kPreparedChunks, helpers)),
+        entry_bytes_(round_up(Arena::kLine + chunk_bytes, kApartBytes)) {}
 
+  [[nodiscard]] QDELTA_CPU_INLINE Index capacity() const { return capacity_; }
   [[nodiscard]] QDELTA_CPU_INLINE Index bytes() const {
     return slices_ * kApartBytes + capacity_ * entry_bytes_;
   }
@@ -31,14 +36,16 @@ class SharedGrams {
     for (Index chunk = 0; chunk < capacity_; ++chunk) new (entry(chunk)) Counter(-1);
   }
 
-  /// A slice says that it needs no chunk before this one. Returns the first chunk that cannot be
-  /// written yet.
-  [[nodiscard]] QDELTA_CPU_INLINE Index reach(Index slice, Index chunk) const {
+  /// A slice says that it needs no chunk before this one.
+  QDELTA_CPU_INLINE void reach(Index slice, Index chunk) const {
     counter(progress(slice)).store(chunk, std::memory_order_release);
-    for (Index other = 0; other < slices_; ++other) {
-      chunk = min_of(chunk, counter(progress(other)).load(std::memory_order_acquire));
+  }
+  [[nodiscard]] QDELTA_CPU_INLINE Index first_needed() const {
+    Index chunk = kFinished;
+    for (Index slice = 0; slice < slices_; ++slice) {
+      chunk = min_of(chunk, counter(progress(slice)).load(std::memory_order_acquire));
     }
-    return chunk + capacity_;
+    return chunk;
   }
 
   [[nodiscard]] QDELTA_CPU_INLINE bool has(Index chunk) const {
@@ -48,12 +55,11 @@ class SharedGrams {
     counter(entry(chunk)).store(chunk, std::memory_order_release);
   }
 
-  /// An entry has a line with the number of its chunk, and then the matrix.
+  /// An entry has a line with the number of its chunk, and then the chunk's memory.
   [[nodiscard]] QDELTA_CPU_INLINE std::byte* entry(Index chunk) const {
     return memory_ + slices_ * kApartBytes + chunk % capacity_ * entry_bytes_;
   }
-  [[nodiscard]] QDELTA_CPU_INLINE Index entry_bytes() const { return entry_bytes_; }
-  [[nodiscard]] QDELTA_CPU_INLINE void* gram(Index chunk) const {
+  [[nodiscard]] QDELTA_CPU_INLINE std::byte* memory_of(Index chunk) const {
     return entry(chunk) + Arena::kLine;
   }
 
@@ -72,17 +78,5 @@ class SharedGrams {
   Index capacity_;
   Index entry_bytes_;
 };
-
-/// Of `Packing::gram`.
-QDELTA_CPU_INLINE Index gram_bytes(const Problem& problem) {
-  const Index size = round_up(chunk_size(problem), kGramKeys);
-  Arena arena;
-  if (problem.options.precision == Precision::f64) {
-    arena.take_rows<double>(2 * size, size);
-  } else {
-    arena.take_rows<float>(2 * size, size);
-  }
-  return arena.used();
-}
 
 }  // namespace qdelta::detail::cpu
