@@ -41,6 +41,9 @@ inline constexpr int kDecodeWarpsVk = 1;
 inline constexpr int kDecodeSideKv = 4;
 inline constexpr int kDecodeSideVk = 2;
 inline constexpr int kDecodeSideVk16Bits = 4;
+/// The warps of 16 columns that have to fit an SM. Per-key decay would spill with 128 registers.
+inline constexpr int kDecodeSmWarps = 16;
+inline constexpr int kPerKeyDecodeSmWarps = 12;
 /// Its wide form takes calls with this many groups of 16 columns for each SM.
 inline constexpr Index kWideDecodeGroups = 48;
 /// With 16-bit states, a warp of that kernel prefetches this far ahead. Four times as much is

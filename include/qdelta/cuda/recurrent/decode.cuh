@@ -20,8 +20,9 @@ class Decoder {
                                    : (sizeof(Stored) == 2 ? kDecodeSideVk16Bits : kDecodeSideVk);
   static constexpr int kColumns = 4 * kSide;
   static constexpr int kWarps = kKeysContiguous ? kDecodeWarpsVk : kDecodeWarpsKv;
-  /// Warps of 16 columns are held to 128 registers. 0 leaves the choice to the compiler.
-  static constexpr int kBlocksPerSm = kColumns == kWarpColumns ? 16 / kWarps : 0;
+  /// It limits the registers of warps that have 16 columns. 0 leaves the choice to the compiler.
+  static constexpr int kBlocksPerSm =
+      kColumns == kWarpColumns ? (kPerKey ? kPerKeyDecodeSmWarps : kDecodeSmWarps) / kWarps : 0;
 
   QDELTA_DEVICE static int columns(const DecodeCall&) { return kColumns; }
 
@@ -123,12 +124,13 @@ class Decoder {
       token.k[subtile] = k[kGroups * subtile];
     }
     token.v = *reinterpret_cast<const uint2*>(c_.v.vector_at<T>(row, t, head_) + column_);
-    token.gates = c_.fetch_gates(row, t, head_);
-    const int first = min(4 * lane_id(), c_.key_dim - 4);
-#pragma unroll
-    for (int i = 0; i < 4 && kPerKey; ++i) {
-      token.g[i] = fetch(c_.g.data, c_.g.dtype, c_.g.offset(row, t, head_) + first + i);
-      token.dt_bias[i] = c_.dt_bias.number(0, first + i, head_);
+    token.gates = c_.fetch_gates<!kPerKey>(row, t, head_);
+    if constexpr (kPerKey) {
+      const int first = min(4 * lane_id(), c_.key_dim - 4);
+      c_.g.numbers(token.g, c_.g.offset(row, t, head_) + first, 1);
+      if (c_.dt_bias.data != nullptr) {
+        c_.dt_bias.numbers(token.dt_bias, c_.dt_bias.offset(0, first, head_), c_.dt_bias.token);
+      }
     }
     return token;
   }
@@ -175,10 +177,16 @@ class Decoder {
   QDELTA_DEVICE void decay_keys(const TokenBits& token) {
     __shared__ Float4 keep[kWarps][kWarp], change[kWarps][kWarp];
     const auto warp = static_cast<int>(threadIdx.x / kWarp);
-    Float4 own_keep, own_change;
+    Float4 g, own_keep, own_change;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) g[i] = widen(token.g[i], c_.g.dtype);
+    if (__builtin_expect(c_.g_form != GateForm::plain, false)) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) g[i] = c_.from_raw(g[i], token.gates.a_log, token.dt_bias[i]);
+    }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Alpha alpha(c_.log_decay(token.g[i], token.gates.a_log, token.dt_bias[i]));
+      const Alpha alpha(g[i]);
       own_keep[i] = alpha.keep, own_change[i] = alpha.change;
     }
     __syncwarp();

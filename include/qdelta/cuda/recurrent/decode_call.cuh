@@ -29,6 +29,15 @@ struct CompactView {
   [[nodiscard]] QDELTA_DEVICE Bits number(int n, int t, int h) const {
     return data != nullptr ? fetch(data, dtype, offset(n, t, h)) : 0;
   }
+  /// Four of them, `step` apart, for one test of the type.
+  QDELTA_DEVICE void numbers(Bits (&to)[4], int first, int step) const {
+    const auto of_type = [&](const auto* all) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) to[i] = (all + first)[i * step];
+    };
+    dtype == DType::f32 ? of_type(static_cast<const std::uint32_t*>(data))
+                        : of_type(static_cast<const std::uint16_t*>(data));
+  }
   template <class T>
   [[nodiscard]] QDELTA_DEVICE const T* vector_at(int n, int t, int h) const {
     return static_cast<const T*>(data) + offset(n, t, h);
@@ -166,10 +175,9 @@ struct DecodeCall {
     return static_cast<int>(tiled ? head - quotient * divisor : quotient);
   }
 
-  [[nodiscard]] QDELTA_DEVICE float log_decay(Bits stored, Bits a_log_bits,
-                                              Bits dt_bias_bits) const {
-    const float value = widen(stored, g.dtype);
-    if (g_form == GateForm::plain) return value;
+  /// g, from a raw form.
+  [[nodiscard]] QDELTA_DEVICE float from_raw(float value, Bits a_log_bits,
+                                             Bits dt_bias_bits) const {
     return log_decay_from(g_form, value, widen(a_log_bits, a_log.dtype),
                           widen(dt_bias_bits, dt_bias.dtype), lower_bound);
   }
@@ -189,13 +197,16 @@ struct DecodeCall {
     }
   }
 
+  template <bool kHeadDecay = true>
   [[nodiscard]] QDELTA_DEVICE GateBits fetch_gates(int row, int t, int head) const {
-    return {g.number(row, t, head), a_log.number(0, 0, head), dt_bias.number(0, 0, head),
-            beta.number(row, t, head), lambda.number(row, t, head)};
+    return {kHeadDecay ? g.number(row, t, head) : 0, a_log.number(0, 0, head),
+            kHeadDecay ? dt_bias.number(0, 0, head) : 0, beta.number(row, t, head),
+            lambda.number(row, t, head)};
   }
 
   [[nodiscard]] QDELTA_DEVICE HeadGates gates(const GateBits& bits) const {
-    return {log_decay(bits.g, bits.a_log, bits.dt_bias),
+    const float stored = widen(bits.g, g.dtype);
+    return {g_form == GateForm::plain ? stored : from_raw(stored, bits.a_log, bits.dt_bias),
             beta.data != nullptr ? head_gate_from(beta_form, widen(bits.beta, beta.dtype), beta_max)
                                  : 1,
             head_gate_from(lambda_form, widen(bits.lambda, lambda.dtype), 1)};
