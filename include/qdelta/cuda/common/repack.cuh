@@ -22,26 +22,89 @@ struct Repacks {
   Repack each[5];
 };
 
-/// A block takes `kTokens` by `kColumns` through shared memory, so that both sides move in runs
-/// even if time is innermost.
+/// This block's part of a copy: up to `kTokens` by `kColumns` of one head.
+template <int kTokens, int kColumns>
+struct RepackTile {
+  const Repack* repack;
+  Index row, first_token, head, first_column;
+  int tokens, columns;
+
+  static Index count(const Dims& s) {
+    return s[0] * ceil_div(s[1], kTokens) * s[2] * ceil_div(s[3], kColumns);
+  }
+
+  QDELTA_DEVICE explicit RepackTile(const Repacks& repacks) : repack(repacks.each) {
+    unsigned job = blockIdx.x;
+    for (; job >= repack->blocks; ++repack) job -= static_cast<unsigned>(repack->blocks);
+    const auto next = [&](Index size) {
+      const unsigned index = job % static_cast<unsigned>(size);
+      job /= static_cast<unsigned>(size);
+      return Index{index};
+    };
+    const Dims& s = repack->from.shape;
+    first_column = kColumns * next(ceil_div(s[3], kColumns));
+    first_token = kTokens * next(ceil_div(s[1], kTokens));
+    head = next(s[2]);
+    row = job;
+    tokens = static_cast<int>(min_of(s[1] - first_token, kTokens));
+    columns = static_cast<int>(min_of(s[3] - first_column, kColumns));
+  }
+
+  [[nodiscard]] QDELTA_DEVICE Index offset(const View& tensor, int token, int column) const {
+    return tensor.offset(row, first_token + token, head, first_column + column);
+  }
+};
+
+/// From time innermost to aligned rows. A column's run of tokens may begin anywhere, so a block
+/// loads the aligned 16-byte vectors that cover it.
+template <int kThreads, int kTokens, int kColumns>
+__global__ void __launch_bounds__(kThreads)
+    transpose_kernel(const __grid_constant__ Repacks repacks) {
+  constexpr int kVectors = kTokens / 8 + 1;  // odd, against bank conflicts
+  constexpr int kGroups = kColumns / 8;
+  __shared__ alignas(16) std::uint16_t runs[8][kGroups][8 * kVectors];
+  const RepackTile<kTokens, kColumns> tile(repacks);
+  const View& from = tile.repack->from;
+  const MutableView& to = tile.repack->to;
+  const auto* const corner = static_cast<const std::uint16_t*>(from.data) + tile.offset(from, 0, 0);
+  const Index stride = from.strides[3];
+  const auto skipped = [&](int column) {
+    return static_cast<int>(reinterpret_cast<std::uintptr_t>(corner + column * stride) / 2 % 8);
+  };
+  ptx::wait_for_previous_grid();
+#pragma unroll
+  for (int first = 0; first < kColumns * kVectors; first += kThreads) {
+    const int column = (first + threadIdx.x) / kVectors;
+    const int at = (first + threadIdx.x) % kVectors * 8;
+    const int token = at - skipped(column);
+    if (column >= tile.columns || token >= tile.tokens) continue;
+    ptx::cp_async_part(&runs[column % 8][column / 8][at], corner + column * stride + token,
+                       2 * min(tile.tokens - token, 8));
+  }
+  ptx::cp_async_wait_all();
+  __syncthreads();
+  const int group = threadIdx.x % kGroups;
+  auto* const target = static_cast<std::uint16_t*>(to.data) + tile.offset(to, 0, 8 * group);
+#pragma unroll
+  for (int first = 0; first < kTokens; first += kThreads / kGroups) {
+    const int token = first + threadIdx.x / kGroups;
+    if (token >= tile.tokens || 8 * group >= tile.columns) break;
+    const auto element = [&](int i) -> Bits { return runs[i][group][skipped(i) + token]; };
+    const auto word = [&](int i) { return element(2 * i) | element(2 * i + 1) << 16; };
+    *reinterpret_cast<uint4*>(target + token * to.strides[1]) = {word(0), word(1), word(2),
+                                                                 word(3)};
+  }
+}
+
+/// For any strides. A block takes its part through shared memory, so that both sides move in runs.
 template <int kThreads, int kTokens, int kColumns>
 __global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant__ Repacks repacks) {
   __shared__ alignas(4) std::uint16_t tile[kTokens][kColumns + 2];  // padded against bank conflicts
-  unsigned job = blockIdx.x;
-  const Repack* repack = repacks.each;
-  for (; job >= repack->blocks; ++repack) job -= static_cast<unsigned>(repack->blocks);
+  const RepackTile<kTokens, kColumns> part(repacks);
+  const Repack* const repack = part.repack;
   const View& from = repack->from;
   const MutableView& to = repack->to;
-  const auto next = [&](Index size) {
-    const unsigned index = job % static_cast<unsigned>(size);
-    job /= static_cast<unsigned>(size);
-    return Index{index};
-  };
-  const Index first_token = kTokens * next(ceil_div(from.shape[1], kTokens));
-  const Index first_column = kColumns * next(ceil_div(from.shape[3], kColumns));
-  const Index head = next(from.shape[2]);
-  const auto tokens = static_cast<int>(min_of(from.shape[1] - first_token, kTokens));
-  const auto columns = static_cast<int>(min_of(from.shape[3] - first_column, kColumns));
+  const int tokens = part.tokens, columns = part.columns;
   // Neighbouring threads go along the axis that is contiguous in the tensor.
   const auto along = [&]<bool kTime>(std::bool_constant<kTime>, const auto& tensor, auto move) {
     constexpr int kRun = kTime ? kTokens : kColumns;
@@ -49,7 +112,7 @@ __global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant_
     const auto outer = static_cast<int>(threadIdx.x / kRun);
     const int token = kTime ? inner : outer;
     const int column = kTime ? outer : inner;
-    const Index first = tensor.offset(job, first_token + token, head, first_column + column);
+    const Index first = part.offset(tensor, token, column);
     const Index step = tensor.strides[kTime ? 3 : 1];
     const int left = inner < (kTime ? tokens : columns) ? (kTime ? columns : tokens) - outer : 0;
 #pragma unroll
@@ -75,7 +138,7 @@ __global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant_
   }
   constexpr int kVectors = kColumns / 8;
   const auto column = static_cast<int>(threadIdx.x % kVectors * 8);
-  target += to.offset(job, first_token, head, first_column + column);
+  target += part.offset(to, 0, column);
   for (auto token = static_cast<int>(threadIdx.x / kVectors); token < tokens && column < columns;
        token += kThreads / kVectors) {
     const auto* words = reinterpret_cast<const Bits*>(&tile[token][column]);
@@ -84,20 +147,28 @@ __global__ void __launch_bounds__(kThreads) repack_kernel(const __grid_constant_
   }
 }
 
+/// Whether `transpose_kernel` can make a copy.
+inline bool is_transposition(const View& from, const View& to) {
+  return from.strides[1] == 1 && has_aligned_rows(to);
+}
+
 /// From the first of each pair to the second, unless either is absent or they are one tensor.
 inline void launch_repacks(const Queue& queue, std::initializer_list<std::pair<View, View>> pairs) {
-  constexpr int kThreads = 256, kTokens = 64, kColumns = 128;
-  Repacks repacks{};
-  Repack* repack = repacks.each;
-  Index all_blocks = 0;
-  for (const auto& [from, to] : pairs) {
-    if (!from || !to || from.data == to.data) continue;
-    const Dims& s = from.shape;
-    const Index blocks = s[0] * ceil_div(s[1], kTokens) * s[2] * ceil_div(s[3], kColumns);
-    *repack++ = {from, writable(to), has_aligned_rows(to), blocks};
-    all_blocks += blocks;
-  }
-  launch(queue, repack_kernel<kThreads, kTokens, kColumns>, {all_blocks, kThreads}, repacks);
+  constexpr int kThreads = 256, kLong = 128, kShort = 64;
+  const auto launch_some = [&](auto* kernel, auto* count_tiles, bool transpositions) {
+    Repacks repacks{};
+    Repack* repack = repacks.each;
+    Index blocks = 0;
+    for (const auto& [from, to] : pairs) {
+      if (!from || !to || from.data == to.data) continue;
+      if (is_transposition(from, to) != transpositions) continue;
+      *repack = {from, writable(to), has_aligned_rows(to), count_tiles(from.shape)};
+      blocks += repack++->blocks;
+    }
+    launch(queue, kernel, {blocks, kThreads}, repacks);
+  };
+  launch_some(repack_kernel<kThreads, kShort, kLong>, RepackTile<kShort, kLong>::count, false);
+  launch_some(transpose_kernel<kThreads, kLong, kShort>, RepackTile<kLong, kShort>::count, true);
 }
 
 inline void launch_repack(const Queue& queue, const View& from, const View& to) {
