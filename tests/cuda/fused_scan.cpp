@@ -89,6 +89,30 @@ TEST_CASE("fused: a long sequence among many short ones is cut into segments") {
   trial.check_close(run_fused(c, gpu()), expected(c));
 }
 
+TEST_CASE("fused or not, a per-key g in 16 bits gives the bits of the same numbers in f32",
+          "[races]") {
+  Recipe recipe = fused_recipe(Decay::per_key);
+  recipe.key_dim = GENERATE(40, 64, 128);
+  recipe.tokens = 3 * 32 + 5;
+  const Trial trial = tensor_core_trial(recipe);
+  Case narrow = generate(trial.recipe), wide = narrow;
+  narrow.log_decay = Tensor(narrow.log_decay.view(), GENERATE(DType::bf16, DType::f16));
+  wide.log_decay = Tensor(narrow.log_decay.view(), DType::f32);
+  const auto in_two_passes = [&](const Case& c) {
+    Results results = c.blank_results(DType::bf16, DType::f32);
+    forward(gpu(), c.inputs(), c.states(results.final_state), results.out,
+            {.batch_invariant = true});
+    return results;
+  };
+  for (const bool fused : {true, false}) {
+    const Results got = fused ? run_fused(narrow) : in_two_passes(narrow);
+    const Results want = fused ? run_fused(wide) : in_two_passes(wide);
+    trial.check_close(got, expected(wide));
+    CHECK(same_bits(got.out, want.out));
+    CHECK(same_bits(got.final_state, want.final_state));
+  }
+}
+
 TEST_CASE("fused: hard kinds of input", "[kinds]") {
   Recipe recipe = fused_recipe(GENERATE(Decay::per_head, Decay::per_key));
   recipe.kind = GENERATE(from_range(kInputKinds));

@@ -228,7 +228,7 @@ struct EpilogueChoice {
 };
 
 inline EpilogueChoice choose_epilogue(const Gpu& gpu, const Problem& p) {
-  const auto fits = [&](int bytes) { return products_pipeline(gpu, bytes).stages > 0; };
+  const auto fits = [&](int bytes) { return product_stages(gpu, bytes) > 0; };
   constexpr const char* kNoSpace = "the fused epilogue does not fit this GPU's shared memory";
   const char* obstacle = first_unmet({
       {p.decay != Decay::per_key, "the decay is per key"},

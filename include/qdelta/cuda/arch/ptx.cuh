@@ -34,6 +34,11 @@ QDELTA_DEVICE float exp2(float x) {
   return x;
 }
 
+QDELTA_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 /// Keeps the compiler from moving a register's uses across the statements on either side.
 QDELTA_DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 QDELTA_DEVICE void fence_operand(int& value) { asm volatile("" : "+r"(value)::"memory"); }
@@ -52,15 +57,6 @@ QDELTA_DEVICE bool elect_one() {
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected != 0;
-}
-
-/// Loads eight bytes that are read only once, if they exist. Without a branch, nothing waits for
-/// them before their use.
-QDELTA_DEVICE void load_if(bool exists, float& first, float& second, const void* from) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.L1::no_allocate.v2.b32 {%0, %1}, [%2]; }"
-      : "+f"(first), "+f"(second)
-      : "l"(from), "r"(int{exists}));
 }
 
 /// Named barriers, for some of a block's threads. `sync` waits for the others, and `arrive` does
@@ -160,6 +156,13 @@ QDELTA_DEVICE void tma_store(const void* from, const CUtensorMap& map, const int
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];\n"
       "cp.async.bulk.commit_group;" ::"r"(shared_address(from)),
       "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+      : "memory");
+}
+QDELTA_DEVICE void tma_store_bytes(const void* from, void* to, int bytes) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;" ::"l"(to),
+      "r"(shared_address(from)), "r"(bytes)
       : "memory");
 }
 /// Until this thread's `tma_store` calls have read their shared memory.

@@ -78,7 +78,7 @@ inline constexpr ScanCosts kFusedPerKeyCosts{
     .microseconds = 4.5, .paired_chunk = 1.22, .block = 1.2, .segment_map = 0.65};
 /// The microseconds that an SM spends on the first of two passes, for each chunk and head.
 inline constexpr double kFirstPass = 2.2;
-inline constexpr double kPerKeyFirstPass = 9.8;
+inline constexpr double kPerKeyFirstPass = 7;
 
 /// A backward pass sums dq and dk over at least this many heads in registers, if they share q and
 /// k.

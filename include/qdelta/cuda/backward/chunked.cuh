@@ -68,6 +68,7 @@ struct BackwardPlan {
     if (b.wanted.x) d_x = of_each_group(b.wanted.x);
     if (b.forward.decay == Decay::per_key) place_decay(b, arena);
     gates = GatePartials::take(arena, s, key_tiles(), DType::f32);
+    gates.write_through(GatePartials::wanted_by(b));
   }
 
   /// g and its gradient stay where they are if the tile loader can move them. Else they share a
@@ -97,7 +98,8 @@ struct BackwardPlan {
             .reverse = reverse.plan,
             .groups = static_cast<unsigned>(groups),
             .members = static_cast<unsigned>(s.value_heads / groups),
-            .key_tiles = static_cast<unsigned>(key_tiles())};
+            .key_tiles = static_cast<unsigned>(key_tiles()),
+            .tasks = static_cast<unsigned>(replay.plan.chunks.count * groups * key_tiles())};
   }
 };
 

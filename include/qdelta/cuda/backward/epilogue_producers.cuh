@@ -25,7 +25,6 @@ struct GateBuffer {
   StageBarriers barriers;
 };
 
-/// It lies after the pipeline's stages.
 struct EpilogueStorage {
   std::byte q[2 * kPanelBytes], k[2 * kPanelBytes];
   std::byte pairs[4][kPanelBytes];  ///< dq and dk replace them in the end
@@ -34,10 +33,6 @@ struct EpilogueStorage {
   /// Full when a task's q and k have arrived, and the previous dq and dk are stored. The consumers
   /// release it with the next dq and dk in `pairs`.
   StageBarriers vector_barriers;
-
-  QDELTA_DEVICE static EpilogueStorage& after(const Pipeline& pipeline) {
-    return *reinterpret_cast<EpilogueStorage*>(shared_memory() + pipeline.end());
-  }
 
   /// A barrier for the consumer warps.
   QDELTA_DEVICE static void sync_consumers() { ptx::named_barrier_sync(1, kProductThreads); }
@@ -49,7 +44,7 @@ QDELTA_DEVICE void run_vector_warp(const Problem& p, const ScanResults& scanned,
                                    const FusedResults& fused) {
   using Loader = TileLoader<kWarp>;
   if (!runs_tile_loader<kWarp>()) return;
-  EpilogueStorage& shared = EpilogueStorage::after(scanned.pipeline);
+  EpilogueStorage& shared = epilogue_storage<EpilogueStorage>();
   SingleStage stage{shared.vector_barriers};
   Task previous;
   const auto where = [](const Task& task, int head) {
@@ -89,7 +84,7 @@ struct GateStage {
 /// the scalars of the next head but one.
 QDELTA_DEVICE void run_gate_gradient_warp(const Problem& p, const ScanResults& scanned,
                                           const GatePartials& gates) {
-  GateStage stage{EpilogueStorage::after(scanned.pipeline).gates};
+  GateStage stage{epilogue_storage<EpilogueStorage>().gates};
   const auto write_previous = [&] {
     acquire(stage);
     const GateBuffer& buffer = stage.buffer();

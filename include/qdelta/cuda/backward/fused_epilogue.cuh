@@ -22,9 +22,8 @@ class FusedEpilogue {
   static constexpr bool kErases = kWithX;
 
   static int shared_bytes(const Problem&) { return sizeof(EpilogueStorage); }
-  QDELTA_DEVICE static void init_barriers(const ScanResults& scanned) {
-    if (threadIdx.x != 0) return;
-    EpilogueStorage& shared = EpilogueStorage::after(scanned.pipeline);
+  QDELTA_DEVICE static void init_barriers() {
+    EpilogueStorage& shared = epilogue_storage<EpilogueStorage>();
     shared.vector_barriers.init(TileLoader<kWarp>::kThreads, kProductThreads);
     for (GateBuffer& buffer : shared.gates) {
       buffer.barriers.init(TileLoader<kWarp>::kThreads + kWarp, kProductThreads);
@@ -76,9 +75,7 @@ class FusedEpilogue {
  private:
   using Over = warpgroup::Over;
 
-  [[nodiscard]] QDELTA_DEVICE EpilogueStorage& shared() const {
-    return EpilogueStorage::after(scanned_.pipeline);
-  }
+  QDELTA_DEVICE static EpilogueStorage& shared() { return epilogue_storage<EpilogueStorage>(); }
   [[nodiscard]] QDELTA_DEVICE Tile<T> q() const { return {shared().q}; }
   [[nodiscard]] QDELTA_DEVICE Tile<T> k() const { return {shared().k}; }
   /// The gradients of Q̂ K̂ᵀ and K̂ K̂ᵀ, times the norm factor of each row or column. With both

@@ -1,5 +1,4 @@
-// The gradients of one chunk for sixteen keys, with a decay for each. One warp finds them, from
-// blocks whose rows are keys and whose columns are tokens.
+// The gradients of one chunk for sixteen keys, for any decay of each.
 //
 // Two tokens j < i lie in neighbouring runs of 1, 2, 4 or 8 tokens, or in different blocks of 16.
 // At the boundary between those, D_ij splits into a suffix product of α for j and a prefix product
@@ -9,8 +8,7 @@
 // subtracted or divided.
 #pragma once
 
-#include "qdelta/cuda/backward/products.cuh"
-#include "qdelta/cuda/tile/patch.cuh"
+#include "qdelta/cuda/backward/token_pairs.cuh"
 
 namespace qdelta::detail::gpu {
 
@@ -50,10 +48,6 @@ struct Runs {
   }
 };
 
-QDELTA_DEVICE Block block_of_ones() {
-  return Block::of([](int) { return 1.0F; });
-}
-
 /// Products of α over the runs of a block. Level n has runs of 2ⁿ tokens.
 struct BlockDecay {
   static constexpr int kLevels = 4;
@@ -64,52 +58,37 @@ struct BlockDecay {
 
   QDELTA_DEVICE explicit BlockDecay(const Block& alpha) : total(alpha) {
     prefix[0] = alpha;
-    suffix[0] = block_of_ones();
+    suffix[0] = Block::filled(1);
 #pragma unroll
     for (int level = 0; level < kLevels; ++level) {
       const Runs runs{1 << level};
       neighbour[level] = runs.neighbour(total);
-      prefix[level + 1] = prefix[level] * runs.select(neighbour[level], block_of_ones());
-      suffix[level + 1] = suffix[level] * runs.select(block_of_ones(), neighbour[level]);
+      prefix[level + 1] = prefix[level] * runs.select(neighbour[level], Block::filled(1));
+      suffix[level + 1] = suffix[level] * runs.select(Block::filled(1), neighbour[level]);
       total = total * neighbour[level];
     }
   }
 };
 
-/// A block's vectors as they enter the terms: scale · q̂, −x and w = β k̂.
-struct TermVectors {
-  Block q, x, w;
-};
-
-/// A block's gradients: those of `TermVectors`, and that of g.
-struct TermGradients {
-  Block q, x, w, g;
-};
-
-/// Unless the rule erases, x and its gradient are left out.
 template <bool kErases>
-class KeyGradients {
+class KeyGradients : PairSums<kErases> {
+  using Sums = PairSums<kErases>;
+  using Sums::kBlocks, Sums::with_x, Sums::d_q_, Sums::d_x_, Sums::d_w_;
+
  public:
-  static constexpr int kBlocks = kChunk / 16;
+  using Sums::Sums;
 
-  /// `pairs` has dO_i·U_j at (i, j) for j ≤ i, and dV_i·U_j at (j, i) for j < i.
-  QDELTA_DEVICE KeyGradients(Products& products, RowMajor<float> pairs)
-      : d_q_(products.out_s),
-        d_x_(products.v_s),
-        d_w_(products.u_g),
-        g_s_(Block::of([&](int e) { return products.g_s[e / 2 % 2]; })),
-        pairs_(pairs) {}
-
-  /// `alpha(b)` and `vectors(b)` give the inputs of block b, and `finish(b, gradients)` takes its
-  /// results. What that leaves of dq and dw replaces dO Sᵀ and U Gᵀ in the products.
-  template <class Alpha, class Vectors, class Finish>
-  QDELTA_DEVICE void run(Alpha alpha, Vectors vectors, Finish finish) {
-    join_blocks(alpha, vectors);
+  /// `chunk.alpha(b)` and `chunk.vectors(b)` give the inputs of block b, and `chunk.finish(b,
+  /// gradients)` takes its results. What that leaves of dq and dw replaces dO Sᵀ and U Gᵀ in the
+  /// products.
+  template <class Chunk>
+  QDELTA_DEVICE void run(const Chunk& chunk) {
+    join_blocks(chunk);
     // Unrolled, this would not fit the instruction cache. So the blocks take turns at place 0.
 #pragma unroll 1
     for (int b = 0; b < kBlocks; ++b) {
-      TermGradients gradients = finish_block(b, BlockDecay(alpha(b)), vectors(b));
-      finish(b, gradients);
+      TermGradients gradients = finish_block(b, BlockDecay(chunk.alpha(b)), chunk.vectors(b));
+      chunk.finish(b, gradients);
 #pragma unroll
       for (int c = 1; c < kBlocks; ++c) {
         d_q_[c - 1] = d_q_[c], d_x_[c - 1] = d_x_[c], d_w_[c - 1] = d_w_[c];
@@ -121,10 +100,6 @@ class KeyGradients {
 
  private:
   static constexpr int kLevels = BlockDecay::kLevels;
-
-  QDELTA_DEVICE static Block with_x(const Block& terms, const Block& of_x) {
-    return kErases ? terms + of_x : terms;
-  }
 
   /// For each key, over the lane's own tokens.
   QDELTA_DEVICE static Block sums_in_lane(const Block& block) {
@@ -139,40 +114,19 @@ class KeyGradients {
     return patch;
   }
 
-  /// Adds the terms between the eight tokens from i and the eight from j. Where those are the same
-  /// tokens, it takes only the pairs in neighbouring runs of `size`.
-  QDELTA_DEVICE void add_pairs(RowMajor<float> pairs, int i, int j, const Patch<float>& q,
-                               const Patch<float>& x, const Patch<float>& w, int size = 0) {
-    const auto add = [&](Block(&sums)[kBlocks], int token, const Patch<float>& a, Pair<float> b,
-                         bool to_later) {
-#pragma unroll
-      for (int e = 0; e < 2 && i == j; ++e) {
-        const int result = Block::row(0);
-        const bool neighbours = ((result ^ Block::column(e)) & -size) == size;
-        if (!neighbours || ((result & size) != 0) != to_later) b.values[e] = 0;
-      }
-      multiply_add_tf32(sums[token / 16].values + token % 16 / 2, a.values, b.values);
-    };
-    add(d_q_, i, w, pairs.over_columns(i, j), true);
-    add(d_w_, j, q, pairs.over_rows(i, j), false);
-    if (!kErases) return;
-    add(d_x_, i, w, pairs.over_rows(j, i), true);
-    add(d_w_, j, x, pairs.over_columns(j, i), false);
-  }
-
   /// Adds the pairs of tokens that lie in different blocks.
-  template <class Alpha, class Vectors>
-  QDELTA_DEVICE void join_blocks(Alpha alpha, Vectors vectors) {
-    Block through = g_s_;  // the terms that begin before a block and end after the chunk
+  template <class Chunk>
+  QDELTA_DEVICE void join_blocks(const Chunk& chunk) {
+    Block through = this->g_s_;  // the terms that begin before a block and end after the chunk
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
-      const BlockDecay decay(alpha(b));
+      const BlockDecay decay(chunk.alpha(b));
       total_[b] = decay.total;
       spanning_[b] = through = through * decay.total;
 #pragma unroll
       for (int c = 0; c < b; ++c) spanning_[c] = spanning_[c] * decay.total;
       if (b + 1 == kBlocks) break;
-      const Block w = vectors(b).w * decay.suffix[kLevels];
+      const Block w = chunk.vectors(b).w * decay.suffix[kLevels];
       through = through + sums_in_lane(w * d_w_[b]);
 #pragma unroll
       for (int half = 0; half < 2; ++half) writes_[b][half] = operand(w, half);
@@ -180,8 +134,8 @@ class KeyGradients {
 #pragma unroll
     for (int b = kBlocks - 1; b > 0; --b) {
       __syncwarp();  // or the compiler would keep the inputs in registers from above
-      const Block prefix = BlockDecay(alpha(b)).prefix[kLevels];
-      const TermVectors own = vectors(b);
+      const Block prefix = BlockDecay(chunk.alpha(b)).prefix[kLevels];
+      const TermVectors own = chunk.vectors(b);
       join_earlier_blocks(b, own.q * prefix, own.x * prefix);
     }
   }
@@ -201,23 +155,22 @@ class KeyGradients {
       for (int halves = 0; halves < 4; ++halves) {
         const int own = halves % 2;
         const int other = halves / 2;
-        add_pairs(pairs_, 16 * b + 8 * own, 16 * c + 8 * other, operand(q, own), operand(x, own),
-                  writes_[c][other]);
+        this->add_pairs(16 * b + 8 * own, 16 * c + 8 * other, operand(q, own), operand(x, own),
+                        writes_[c][other]);
       }
     }
   }
 
   /// Adds the pairs within block b, which is at place 0.
   QDELTA_DEVICE TermGradients finish_block(int b, const BlockDecay& decay, const TermVectors& own) {
-    const RowMajor<float> pairs = pairs_.from(16 * b, 16 * b);
+    const TokenPairs pairs = this->pairs_.from(16 * b, 16 * b);
     const float sums[] = {warp_sum<4>(spanning_[0][0]), warp_sum<4>(spanning_[0][2])};
     Block d_g = Block::of([&](int e) { return sums[e / 2 % 2]; });
 #pragma unroll
     for (int level = kLevels - 1; level >= 0; --level) {
       d_g = d_g + join_runs(pairs, level, decay, own);
     }
-    const Block diagonal =
-        Block::of([&](int e) { return pairs[Block::column(e)][Block::column(e)]; });
+    const Block diagonal = pairs.diagonal();
     const Block d_q = decay.prefix[0] * d_q_[0];
     const Block d_x = decay.prefix[0] * d_x_[0];
     return {d_q + diagonal * own.w, d_x, d_w_[0] + diagonal * own.q,
@@ -225,7 +178,7 @@ class KeyGradients {
   }
 
   /// Returns the terms that span all of a token's run, but not all of its neighbour too.
-  QDELTA_DEVICE Block join_runs(RowMajor<float> pairs, int level, const BlockDecay& decay,
+  QDELTA_DEVICE Block join_runs(TokenPairs pairs, int level, const BlockDecay& decay,
                                 const TermVectors& own) {
     const Runs runs{1 << level};
     const Block& neighbour = decay.neighbour[level];
@@ -233,21 +186,21 @@ class KeyGradients {
     const Block q_or_w = runs.select(own.q, own.w) * factor;
     const Block x = runs.select(own.x * factor, Block{});
     const Block terms = with_x(q_or_w * runs.select(d_q_[0], d_w_[0]), x * d_x_[0]);
-    d_q_[0] = d_q_[0] * runs.select(neighbour, block_of_ones());
-    d_x_[0] = d_x_[0] * runs.select(neighbour, block_of_ones());
-    d_w_[0] = d_w_[0] * runs.select(block_of_ones(), neighbour);
+    d_q_[0] = d_q_[0] * runs.select(neighbour, Block::filled(1));
+    d_x_[0] = d_x_[0] * runs.select(neighbour, Block::filled(1));
+    d_w_[0] = d_w_[0] * runs.select(Block::filled(1), neighbour);
 #pragma unroll
     for (int half = runs.size / 8; half < 2; ++half) {
       const int other = half - runs.size / 8;
-      add_pairs(pairs, 8 * half, 8 * other, operand(q_or_w, half), operand(x, half),
-                operand(q_or_w, other), runs.size);
+      this->add_pairs(pairs, 8 * half, 8 * other, operand(q_or_w, half), operand(x, half),
+                      operand(q_or_w, other), [&](int later, int earlier) {
+                        return ((later ^ earlier) & -runs.size) == runs.size &&
+                               (later & runs.size) != 0;
+                      });
     }
     return runs.neighbour(runs.sums(terms) * neighbour);
   }
 
-  Block (&d_q_)[kBlocks], (&d_x_)[kBlocks], (&d_w_)[kBlocks];
-  Block g_s_;
-  RowMajor<float> pairs_;
   Patch<float> writes_[kBlocks - 1][2];  ///< w, decayed to the end of its block
   // These have one value for each key.
   Block total_[kBlocks];     ///< the decay over a block

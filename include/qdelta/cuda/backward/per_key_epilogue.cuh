@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "qdelta/cuda/backward/key_gradients.cuh"
+#include "qdelta/cuda/backward/mild_key_gradients.cuh"
 #include "qdelta/cuda/backward/per_key_producer.cuh"
 
 namespace qdelta::detail::gpu {
@@ -17,10 +18,9 @@ class PerKeyEpilogue {
   static constexpr bool kErases = kWithX;
 
   static int shared_bytes(const Problem& p) { return PerKeyStorage::bytes(p); }
-  QDELTA_DEVICE static void init_barriers(const ScanResults& scanned) {
-    if (threadIdx.x != 0) return;
-    PerKeyStorage::after(scanned.pipeline)
-        .barriers.init(TileLoader<kWarp>::kThreads, kProductThreads);
+  QDELTA_DEVICE static void init_barriers() {
+    epilogue_storage<PerKeyStorage>().barriers.init(TileLoader<kWarp>::kThreads + 1,
+                                                    kProductThreads);
   }
   QDELTA_DEVICE static void run_helper_warp(const Problem& p, const ScanResults& scanned,
                                             const Results& results, int helper_warp) {
@@ -51,19 +51,17 @@ class PerKeyEpilogue {
   }
 
  private:
+  friend KeyGradients<kErases>;
+  friend MildKeyGradients<kErases>;
   using Sum = PerKeyStorage::Sum;
-  static constexpr int kBlocks = KeyGradients<kErases>::kBlocks;
+  static constexpr int kBlocks = PairSums<kErases>::kBlocks;
 
   QDELTA_DEVICE static void sync_consumers() { ptx::named_barrier_sync(1, kProductThreads); }
-  [[nodiscard]] QDELTA_DEVICE PerKeyStorage& shared() const {
-    return PerKeyStorage::after(scanned_.pipeline);
-  }
+  QDELTA_DEVICE static PerKeyStorage& shared() { return epilogue_storage<PerKeyStorage>(); }
   [[nodiscard]] QDELTA_DEVICE Tile<T> q() const { return {shared().q}; }
   [[nodiscard]] QDELTA_DEVICE Tile<T> k() const { return {shared().k}; }
   [[nodiscard]] QDELTA_DEVICE Tile<T> x() const { return {shared().x}; }
-  [[nodiscard]] QDELTA_DEVICE RowMajor<float> pairs() const {
-    return {shared().pairs, PerKeyStorage::kPairStride};
-  }
+  [[nodiscard]] QDELTA_DEVICE TokenPairs pairs() const { return {shared().pairs}; }
 
   /// This warp's first key in the tile, and how many keys the tile has.
   [[nodiscard]] QDELTA_DEVICE int key() const { return kPanel * position_.side + position_.row; }
@@ -109,65 +107,72 @@ class PerKeyEpilogue {
     for (int b = 0; b < 2; ++b) {
       const int column = 32 * position_.side + 16 * b;
       if (column > position_.row) continue;
-      const RowMajor<float> lower =
-          pairs().from(position_.row + Block::row(0), column + Block::column(0));
-      const RowMajor<float> upper =
-          pairs().from(column + Block::column(0), position_.row + Block::row(0));
+      const TokenPairs lower = pairs().from(position_.row, column);
+      const TokenPairs upper = pairs().from(column, position_.row);
+      const auto store = [&](bool diagonal) {
 #pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        const int i = position_.row + Block::row(e);
-        const int j = column + Block::column(e);
-        const float out_u = j < i ? rounded_for_tf32(in.out_u[b][e]) : in.out_u[b][e];
-        if (j <= i)
-          lower[Block::row(e) - Block::row(0)][Block::column(e) - Block::column(0)] = out_u;
-        if (kErases && j < i)
-          upper[Block::column(e) - Block::column(0)][Block::row(e) - Block::row(0)] =
-              rounded_for_tf32(in.v_u[b][e]);
-      }
+        for (int e = 0; e < 8; ++e) {
+          const int distance = diagonal ? Block::row(e) - Block::column(e) : 1;
+          if (distance >= 0)
+            lower.element(e) = distance > 0 ? rounded_for_tf32(in.out_u[b][e]) : in.out_u[b][e];
+          if (kErases && distance > 0) upper.transposed_element(e) = rounded_for_tf32(in.v_u[b][e]);
+        }
+      };
+      column == position_.row ? store(true) : store(false);
     }
   }
 
   /// Replaces dO Sᵀ and U Gᵀ by dq̂ and dk̂, and leaves dx, dg and the sums over keys in shared
   /// memory.
   QDELTA_DEVICE void find_gradients(Products& products) const {
-    const ChunkScalars& f = shared().scalars;
-    const auto scale = static_cast<float>(p_.scale);
     if (p_.decay != Decay::per_key) repeat_head_decay();
-    const auto alpha = [&](int b) {
-      return Block::of([&](int e) { return ptx::exp2(std::numbers::log2e_v<float> * g(b, e)); });
-    };
-    const auto vectors = [&](int b) {
-      const Block query = unit_q(b);
-      const Block key = unit_k(b);
-      const Block own_x = p_.x ? load(x(), b) : key + of_tokens(f.lambda, b) * query;
-      return TermVectors{query * scale, own_x * -1, key * of_tokens(f.beta, b)};
-    };
-    const auto finish = [&](int b, TermGradients& d) {
-      const Block d_x = d.x * -1;
-      Block d_q = d.q * scale;
-      Block d_k = d.w * of_tokens(f.beta, b);
-      if (kErases && p_.x) {
-        replace(x(), b, d_x);
-      } else if (kErases) {
-        d_q = d_q + of_tokens(f.lambda, b) * d_x;
-        d_k = d_k + d_x;
-      }
-      const auto put_sum = [&](Sum which, const Block& terms) {
-        terms.put_column_sums(shared().sums[which][key() / 16] + 16 * b);
-      };
-      const Block own_key = unit_k(b);
-      if (is_wanted(Sum::d_g)) put_sum(Sum::d_g, d.g);
-      if (is_wanted(Sum::d_beta)) put_sum(Sum::d_beta, own_key * d.w);
-      if (kErases && is_wanted(Sum::d_lambda)) put_sum(Sum::d_lambda, unit_q(b) * d_x);
-      if (is_wanted(Sum::radial_q)) {
-        put_sum(Sum::radial_q, unit_q(b) * d_q);
-        put_sum(Sum::radial_k, own_key * d_k);
-      }
+    // A lone token's dg may be zero, with no other beside which a rounding error would be slight.
+    if (shared().tokens > 1 && MildKeyGradients<kErases>::suits(*this)) {
+      MildKeyGradients<kErases>(products, pairs()).run(*this);
+    } else {
+      KeyGradients<kErases>(products, pairs()).run(*this);
+    }
+  }
+
+  /// The inputs of block b.
+  [[nodiscard]] QDELTA_DEVICE Block alpha(int b) const {
+    return Block::of([&](int e) { return ptx::exp2(std::numbers::log2e_v<float> * g(b, e)); });
+  }
+  [[nodiscard]] QDELTA_DEVICE TermVectors vectors(int b) const {
+    const ChunkScalars& f = shared().scalars;
+    const Block query = unit_q(b);
+    const Block key = unit_k(b);
+    const Block own_x = p_.x ? load(x(), b) : key + of_tokens(f.lambda, b) * query;
+    return {query * static_cast<float>(p_.scale), own_x * -1, key * of_tokens(f.beta, b)};
+  }
+
+  /// Takes the results of block b, and leaves dq̂ and dk̂ in the place of dq and dw.
+  QDELTA_DEVICE void finish(int b, TermGradients& d) const {
+    const ChunkScalars& f = shared().scalars;
+    const Block d_x = d.x * -1;
+    Block d_q = d.q * static_cast<float>(p_.scale);
+    Block d_k = d.w * of_tokens(f.beta, b);
+    if (kErases && p_.x) {
+      replace(x(), b, d_x);
+    } else if (kErases) {
+      d_q = d_q + of_tokens(f.lambda, b) * d_x;
+      d_k = d_k + d_x;
+    }
+    const Block own_key = unit_k(b);
+    if (is_wanted(Sum::d_g)) put_sum(Sum::d_g, b, d.g);
+    if (is_wanted(Sum::d_beta)) put_sum(Sum::d_beta, b, own_key * d.w);
+    if (kErases && is_wanted(Sum::d_lambda)) put_sum(Sum::d_lambda, b, unit_q(b) * d_x);
+    if (is_wanted(Sum::radial_q)) {
+      put_sum(Sum::radial_q, b, unit_q(b) * d_q);
+      put_sum(Sum::radial_k, b, own_key * d_k);
+    }
 #pragma unroll
-      for (int e = 0; e < 8; ++e) g(b, e) = d.g[e];
-      d.q = d_q, d.w = d_k;
-    };
-    KeyGradients<kErases>(products, pairs()).run(alpha, vectors, finish);
+    for (int e = 0; e < 8; ++e) g(b, e) = d.g[e];
+    d.q = d_q, d.w = d_k;
+  }
+
+  QDELTA_DEVICE void put_sum(Sum which, int b, const Block& terms) const {
+    terms.put_column_sums(shared().sums[which][key() / 16] + 16 * b);
   }
 
   [[nodiscard]] QDELTA_DEVICE bool is_wanted(int sum) const {
@@ -188,10 +193,9 @@ class PerKeyEpilogue {
         if (16 * warp < keys_of(task)) total += shared().sums[sum][warp][t];
       }
       shared().sums[sum][0][t] = total;
-      if (sum >= Sum::radial_q || t >= task.chunk.length()) continue;
-      const MutableView& gate = results_.gates.gates[sum];
-      const Index at = gate.offset(task.chunk.row, task.chunk.begin + t, task.group, task.key_tile);
-      static_cast<float*>(gate.data)[at] = total;
+      if (sum >= Sum::radial_q || t >= shared().tokens) continue;
+      const GatePartials& to = results_.gates;
+      static_cast<float*>(to.gates[sum].data)[shared().first_gradient + to.offset(0, t)] = total;
     }
   }
 

@@ -1,8 +1,8 @@
 // The per-key epilogue's shared storage, and the warp that loads its inputs and stores its results.
 #pragma once
 
-#include "qdelta/cuda/backward/products.cuh"
 #include "qdelta/cuda/backward/reduce_heads.cuh"
+#include "qdelta/cuda/backward/token_pairs.cuh"
 #include "qdelta/cuda/common/heads.cuh"
 
 namespace qdelta::detail::gpu {
@@ -20,36 +20,24 @@ struct PerKeyResults {
   bool undoes_l2norm;  ///< only if one key tile has all the keys
 };
 
-/// An f32 tensor as the tile loader can move it: each number is two columns of 16 bits.
-template <class Void>
-BasicView<Void> as_16_bit_columns(BasicView<Void> tensor) {
-  if (!tensor) return tensor;
-  tensor.dtype = DType::f16;
-  tensor.shape[3] *= 2;
-  for (int axis = 0; axis < 3; ++axis) tensor.strides[axis] *= 2;
-  return tensor;
-}
-
-/// It lies after the pipeline's stages. In each tile, a gradient replaces the input.
+/// In each tile, a gradient replaces the input.
 struct PerKeyStorage {
   static constexpr int kWarps = kProductThreads / kWarp;
-  static constexpr int kPairStride = kChunk + 8;
   /// Over keys: the gradients of the gates in the order of `GatePartials`, q̂·dq̂ and k̂·dk̂.
   enum Sum : int { d_g, d_beta, d_lambda, radial_q, radial_k, sum_count };
 
   std::byte q[2 * kPanelBytes], k[2 * kPanelBytes], g[4 * kPanelBytes];
-  float pairs[kChunk * kPairStride];
+  float pairs[TokenPairs::offset(kChunk, 0)];
   float sums[sum_count][kWarps][kChunk];  ///< each warp's part; the total replaces the first
   ChunkScalars scalars;
+  Index first_gradient;  ///< the offset of the task's first token in `GatePartials`
+  int tokens;
   /// Full when a task's inputs have arrived. The consumers release it with their gradients.
   StageBarriers barriers;
   alignas(1024) std::byte x[2 * kPanelBytes];  ///< only if it is given
 
   static int bytes(const Problem& p) {
     return static_cast<int>(p.x ? sizeof(PerKeyStorage) : offsetof(PerKeyStorage, x));
-  }
-  QDELTA_DEVICE static PerKeyStorage& after(const Pipeline& pipeline) {
-    return *reinterpret_cast<PerKeyStorage*>(shared_memory() + pipeline.end());
   }
 };
 
@@ -59,7 +47,7 @@ QDELTA_DEVICE void run_per_key_producer(const Problem& p, const ScanResults& sca
                                         const PerKeyResults& tensors) {
   using Loader = TileLoader<kWarp>;
   if (!runs_tile_loader<kWarp>()) return;
-  PerKeyStorage& shared = PerKeyStorage::after(scanned.pipeline);
+  PerKeyStorage& shared = epilogue_storage<PerKeyStorage>();
   SingleStage stage{shared.barriers};
   // Calls `move(tile, tensors, coordinates)`, for the given head of q, k and x.
   const auto for_each_tile = [&](const Task& task, int query, int key, int x, auto move) {
@@ -73,7 +61,7 @@ QDELTA_DEVICE void run_per_key_producer(const Problem& p, const ScanResults& sca
   const auto store_previous = [&] {
     if (previous.chunk.slot < 0) return;
     const int head = previous.group;
-    for_each_tile(previous, head, head, head, [](auto tile, const auto& to, const auto& where) {
+    for_each_tile(previous, head, head, head, [&](auto tile, const auto& to, const auto& where) {
       if (to.gradient.view) Loader::store(tile, to.gradient, where);
     });
     Loader::wait_for_stores();
@@ -82,6 +70,12 @@ QDELTA_DEVICE void run_per_key_producer(const Problem& p, const ScanResults& sca
     const Heads heads(p, task.group, 0);
     produce<kWarp>(stage, [&](Loader& loader) {
       store_previous();
+      if (lane_id() == 0) {
+        shared.first_gradient =
+            tensors.gates.offset(task.chunk.row, task.chunk.begin, task.group, task.key_tile);
+        shared.tokens = static_cast<int>(task.chunk.length());
+        shared.barriers.full.arrive();
+      }
       loader.load(&shared.scalars, scanned.replay.scalars + task.chunk_head(p, task.group),
                   sizeof(ChunkScalars));
       for_each_tile(task, heads.query, heads.key, heads.x,

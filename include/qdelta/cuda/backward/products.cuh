@@ -21,14 +21,11 @@ enum class EpilogueKind : std::uint8_t { unfused, per_key, per_head };
 struct ScanResults {
   TmaTensor<const void> d_out, d_v, u;
   Plan replay, reverse;
-  Pipeline pipeline;
-  unsigned groups;     ///< of value heads that a block takes together
-  unsigned members;    ///< in each
-  unsigned key_tiles;  ///< of `kKeyTile` keys
-
-  [[nodiscard]] QDELTA_INLINE Index tasks() const {
-    return replay.chunks.count * groups * key_tiles;
-  }
+  int stages, stages_offset;  ///< of the pipeline, in shared memory
+  unsigned groups;            ///< of value heads that a block takes together
+  unsigned members;           ///< in each
+  unsigned key_tiles;         ///< of `kKeyTile` keys: 1 or 2
+  unsigned tasks;
 };
 
 /// One chunk, one group of heads and one tile of keys. A negative slot means that there is none.
@@ -41,7 +38,7 @@ struct Task {
     const ChunkJob job(p, scanned.replay.chunks, scanned.groups, task / scanned.key_tiles);
     chunk = job.chunk;
     group = job.head;
-    key_tile = static_cast<int>(task % scanned.key_tiles);
+    key_tile = static_cast<int>(task & (scanned.key_tiles - 1));
     number = static_cast<int>(task / scanned.key_tiles / scanned.groups);
   }
 
@@ -59,20 +56,43 @@ struct Task {
   }
 };
 
-/// Visits the tasks of this block.
+/// Visits the tasks of this block. What a visitor does not use of a task is never worked out.
 template <class Visit>
 QDELTA_DEVICE void for_each_task(const Problem& p, const ScanResults& scanned, Visit visit) {
-  for (unsigned number = blockIdx.x; number < scanned.tasks(); number += gridDim.x) {
-    const Task task(p, scanned, number);
-    if (task.chunk.slot >= 0) visit(task);
+  const ChunkIndex* const table = scanned.replay.chunks.table;
+  for (unsigned number = blockIdx.x; number < scanned.tasks; number += gridDim.x) {
+    if (table != nullptr && table[number / scanned.key_tiles / scanned.groups].sequence < 0)
+      continue;
+    visit(Task(p, scanned, number));
   }
 }
 
 inline constexpr int kColumnsBytes = 7 * kPanelBytes;
 
+/// Shared memory has the pipeline's barriers, the epilogue's storage, and then the stages. So the
+/// epilogue's addresses are constants, which take no registers.
+inline constexpr int kEpilogueOffset = 1024;
+
+template <class Storage>
+QDELTA_DEVICE Storage& epilogue_storage() {
+  return *reinterpret_cast<Storage*>(shared_memory() + kEpilogueOffset);
+}
+
 /// A stage holds 64 columns of dO, dV and U, and of a key tile of S and G.
 template <class T>
-struct ProductStage : PipelineStage {
+struct ProductStage {
+  const ScanResults& scanned;
+  int index = 0, phase = 0;
+
+  QDELTA_DEVICE void advance() {
+    if (++index == scanned.stages) index = 0, phase ^= 1;
+  }
+  [[nodiscard]] QDELTA_DEVICE StageBarriers& barriers() const {
+    return reinterpret_cast<StageBarriers*>(shared_memory())[index];
+  }
+  [[nodiscard]] QDELTA_DEVICE std::byte* base() const {
+    return shared_memory() + scanned.stages_offset + index * kColumnsBytes;
+  }
   [[nodiscard]] QDELTA_DEVICE Tile<T> d_out() const { return {base()}; }
   [[nodiscard]] QDELTA_DEVICE Tile<T> d_v() const { return {base() + kPanelBytes}; }
   [[nodiscard]] QDELTA_DEVICE Tile<T> u() const { return {base() + 2 * kPanelBytes}; }
@@ -102,7 +122,6 @@ struct Products {
   template <bool kKeysAreRows, bool kErases, class T>
   QDELTA_DEVICE void add(const ProductStage<T>& in, const WarpPosition& position, int panel) {
     using warpgroup::Over;
-    Block states{};
     if (kErases) warpgroup::fence(v_s, v_u);
     warpgroup::fence(out_s, u_g, out_u);
 #pragma unroll
@@ -129,26 +148,34 @@ struct Products {
       warpgroup::commit();
       warpgroup::wait<1>();
     }
+    add_states(in, position, panel);
+    warpgroup::wait(out_s, u_g, out_u);
+    if (kErases) warpgroup::wait(v_s, v_u);
+  }
+
+  QDELTA_DEVICE static bool holds_diagonal() { return Block::row(0) / 2 == Block::column(0) / 2; }
+
+ private:
+  template <class T>
+  QDELTA_DEVICE void add_states(const ProductStage<T>& in, const WarpPosition& position,
+                                int panel) {
+    Block states{};
 #pragma unroll
     for (int column = 0; column < kPanel; column += 16) {
       multiply_add(states, in.g(panel).load_transposed(column, position.row),
                    in.s(panel).load_transposed(column, position.row));
     }
-    warpgroup::wait(out_s, u_g, out_u);
-    if (kErases) warpgroup::wait(v_s, v_u);
     const bool odd = Block::row(0) % 2 != 0;
     if (!holds_diagonal()) return;
     g_s[0] += odd ? states[1] : states[0];
     g_s[1] += odd ? states[7] : states[6];
   }
-
-  QDELTA_DEVICE static bool holds_diagonal() { return Block::row(0) / 2 == Block::column(0) / 2; }
 };
 
 template <class T, bool kErases>
 QDELTA_DEVICE void produce_columns(const Problem& p, const ScanResults& scanned) {
   if (!runs_tile_loader<kWarp>()) return;
-  ProductStage<T> stage{{scanned.pipeline}};
+  ProductStage<T> stage{scanned};
   for_each_task(p, scanned, [&](const Task& task) {
     const int skipped = 2 * task.key_tile * kPanelBytes;
     const int bytes = task.panels(scanned) * kPanelBytes;
@@ -177,32 +204,38 @@ template <class T, class Epilogue>
 QDELTA_DEVICE void consume_columns(const Problem& p, const ScanResults& scanned,
                                    const typename Epilogue::Results& results) {
   const WarpPosition position = WarpPosition::own();
-  ProductStage<T> stage{{scanned.pipeline}};
+  ProductStage<T> stage{scanned};
   Epilogue epilogue{p, scanned, results, position};
-  for_each_task(p, scanned, [&](const Task& task) {
-    // A warpgroup without keys repeats the other's, so that its numbers are finite.
-    const int panel = min(position.side, task.panels(scanned) - 1);
-    epilogue.begin_task();
-    for (int member = 0; member < scanned.members; ++member) {
-      Products products{};
+  for_each_task(
+      p, scanned, [&](const Task& task) __attribute__((always_inline)) {
+        // A warpgroup without keys repeats the other's, so that its numbers are finite.
+        const int panel = min(position.side, task.panels(scanned) - 1);
+        epilogue.begin_task();
+        for (int member = 0; member < scanned.members; ++member) {
+          Products products{};
 #pragma unroll 1
-      for (int left = scanned.replay.value_panels; left > 0; --left) {
-        consume(stage, [&] {
-          products.add<Epilogue::kKeysAreRows, Epilogue::kErases>(stage, position, panel);
-        });
-      }
-      epilogue.add_head(task, products);
-    }
-    epilogue.end_task();
-  });
+          for (int left = scanned.replay.value_panels; left > 0; --left) {
+            consume(stage, [&] {
+              products.add<Epilogue::kKeysAreRows, Epilogue::kErases>(stage, position, panel);
+            });
+          }
+          epilogue.add_head(task, products);
+        }
+        epilogue.end_task();
+      });
 }
 
 template <class T, class Epilogue>
 __global__ void __launch_bounds__(kProductThreads + kWarpgroup, 1)
     products_kernel(const __grid_constant__ Problem p, const __grid_constant__ ScanResults scanned,
                     const __grid_constant__ typename Epilogue::Results results) {
-  Epilogue::init_barriers(scanned);
-  init_pipeline(scanned.pipeline, TileLoader<kWarp>::kThreads, kProductThreads);
+  if (threadIdx.x == 0) {
+    Epilogue::init_barriers();
+    for (ProductStage<T> stage{scanned}; stage.phase == 0; stage.advance()) {
+      stage.barriers().init(TileLoader<kWarp>::kThreads, kProductThreads);
+    }
+  }
+  __syncthreads();
   ptx::wait_for_previous_grid();
   const int helper_warp = warp_uniform(threadIdx.x / kWarp) - kProductThreads / kWarp;
   if (helper_warp < 0) {
@@ -215,17 +248,20 @@ __global__ void __launch_bounds__(kProductThreads + kWarpgroup, 1)
   }
 }
 
-/// The pipeline that fits beside the epilogue's shared storage.
-inline Pipeline products_pipeline(const Gpu& gpu, int other_bytes) {
-  return Pipeline::within(gpu.shared_bytes - 1024 - other_bytes, kColumnsBytes);
+/// How many stages fit beside the epilogue's shared storage, which may be none.
+inline int product_stages(const Gpu& gpu, int epilogue_bytes) {
+  const Index left = gpu.shared_bytes - kEpilogueOffset - round_up(epilogue_bytes, 1024);
+  return static_cast<int>(clamped(left / kColumnsBytes, 0, kMaxStages));
 }
 
 template <class T, class Epilogue>
 void launch_products(const Queue& queue, const Problem& p, ScanResults scanned,
                      const typename Epilogue::Results& results) {
-  scanned.pipeline = products_pipeline(queue.gpu, Epilogue::shared_bytes(p));
-  const Grid grid{min_of(scanned.tasks(), queue.gpu.multiprocessors), kProductThreads + kWarpgroup,
-                  scanned.pipeline.end() + Epilogue::shared_bytes(p)};
+  scanned.stages = product_stages(queue.gpu, Epilogue::shared_bytes(p));
+  scanned.stages_offset =
+      kEpilogueOffset + static_cast<int>(round_up(Epilogue::shared_bytes(p), 1024));
+  const Grid grid{min_of(scanned.tasks, queue.gpu.multiprocessors), kProductThreads + kWarpgroup,
+                  scanned.stages_offset + scanned.stages * kColumnsBytes};
   launch(queue, products_kernel<T, Epilogue>, grid, p, scanned, results);
 }
 

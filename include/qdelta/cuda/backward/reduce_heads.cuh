@@ -48,6 +48,23 @@ struct GatePartials {
     return partials;
   }
 
+  static GatePartials wanted_by(const BackwardProblem& b) {
+    return {{b.forward.decay == Decay::per_head ? b.wanted.log_decay : MutableView{}, b.wanted.beta,
+             b.wanted.lambda}};
+  }
+
+  /// Where there is nothing to add or convert, a caller's tensor takes the place of the parts.
+  void write_through(const GatePartials& wanted) {
+    for (int i = 0; i < 3; ++i) {
+      const MutableView& to = wanted.gates[i];
+      MutableView& parts = gates[i];
+      if (parts.shape[3] == 1 && to.dtype == parts.dtype && to.shape == parts.shape.without(3) &&
+          to.strides == parts.strides.without(3)) {
+        parts.data = to.data;
+      }
+    }
+  }
+
   template <class... Indices>
   [[nodiscard]] QDELTA_DEVICE Index offset(Indices... index) const {
     return gates[0].offset(index...);
@@ -83,8 +100,11 @@ template <class Real>
 void launch_reduce_gates(const Queue& queue, const BackwardProblem& b,
                          const GatePartials& partials) {
   const Problem& p = b.forward;
-  const GatePartials wanted{{p.decay == Decay::per_head ? b.wanted.log_decay : MutableView{},
-                             b.wanted.beta, b.wanted.lambda}};
+  GatePartials wanted = GatePartials::wanted_by(b);
+  for (int i = 0; i < 3; ++i) {
+    if (wanted.gates[i].data == partials.gates[i].data) wanted.gates[i] = {};
+  }
+  if (!wanted.gates[0] && !wanted.gates[1] && !wanted.gates[2]) return;
   const Index most = p.shape.batch * p.shape.tokens * p.shape.value_heads;
   const Grid grid{.blocks = ceil_div(most, kReduceThreads), .threads = kReduceThreads, .rows = 3};
   launch(queue, reduce_gates_kernel<Real>, grid, partials, wanted, p.head_map);

@@ -19,7 +19,7 @@ struct StoreProducts {
 
   // It keeps nothing between heads, and needs no helper warps.
   static int shared_bytes(const Problem&) { return 0; }
-  QDELTA_DEVICE static void init_barriers(const ScanResults&) {}
+  QDELTA_DEVICE static void init_barriers() {}
   QDELTA_DEVICE static void run_helper_warp(const Problem&, const ScanResults&, const Results&,
                                             int) {}
   QDELTA_DEVICE void begin_task() const {}

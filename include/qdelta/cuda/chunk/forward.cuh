@@ -58,7 +58,6 @@ inline Plan make_plan(const Queue& queue, const Problem& p, Arena& arena, Index 
       static_cast<int>(offsetof(WyFactors, gamma) + sizeof(float) * kPanel * plan.key_panels);
   plan.wy_factors = arena.take<std::byte>(chunk_heads * plan.wy_bytes);
   plan.t_low = arena.take<LowHalfOfT>(chunk_heads);
-  plan.grams = arena.take<StoredGram>(per_key ? chunk_heads : 0);
   for (MutableView* decayed : {&plan.decayed_x, &plan.decayed_q, &plan.decayed_k}) {
     if (!per_key) break;
     *decayed = take_tensor(arena, {s.batch, s.tokens, s.value_heads, s.key_dim}, p.v.dtype);
@@ -68,8 +67,7 @@ inline Plan make_plan(const Queue& queue, const Problem& p, Arena& arena, Index 
 
 template <class T>
 void launch_first_pass(const Queue& queue, const Problem& p, const Plan& plan) {
-  if (p.decay == Decay::per_key) launch_decay<T>(queue, p, plan);
-  launch_prepare_wy<T>(queue, p, plan);
+  (p.decay == Decay::per_key ? launch_decay<T> : launch_prepare_wy<T>)(queue, p, plan);
 }
 
 template <class T>

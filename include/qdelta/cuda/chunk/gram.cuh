@@ -93,19 +93,6 @@ struct Gram {
     }
   }
 
-  /// Those of per-key decay, which a kernel of their own has computed.
-  QDELTA_DEVICE void load(const StoredGram& from, GramWeights<kChunk>& weights) {
-#pragma unroll
-    for (int b = 0; b < kLowerBlocks; ++b) {
-      xk[b] = StoredGram::Lane(from.xk[b][lane_id()]).block;
-      qk[b] = StoredGram::Lane(from.qk[b][lane_id()]).block;
-    }
-    for (const int i : {lane_id(), lane_id() + kWarp}) {
-      weights.q_norm[i] = from.q_squares[i];
-      weights.k_norm[i] = from.k_squares[i];
-    }
-  }
-
  private:
   /// Adds to the 8 × 8 numbers from (8 i, 8 j) of both matrices.
   template <class T>

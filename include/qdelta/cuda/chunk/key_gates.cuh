@@ -8,14 +8,6 @@
 
 namespace qdelta::detail::gpu {
 
-/// Whether g can be read eight bytes at a time.
-QDELTA_INLINE bool has_aligned_words(const View& g) {
-  const Index size = size_of(g.dtype);
-  return g.strides[3] == 1 && reinterpret_cast<std::uintptr_t>(g.data) % 8 == 0 &&
-         (g.strides[0] | g.strides[1] | g.strides[2]) * size % 8 == 0 && g.strides[1] >= 0 &&
-         g.strides[1] < 1 << 24;
-}
-
 /// By one warp: brings `rows` runs of `count` neighbouring elements into L2, or the start of
 /// each if it is long.
 QDELTA_DEVICE void prefetch_rows(const View& tensor, Index first, Index step, Index rows,
@@ -33,7 +25,7 @@ QDELTA_DEVICE void prefetch_rows(const View& tensor, Index first, Index step, In
   }
 }
 
-/// By one warp, if g has aligned words.
+/// By one warp, if g is contiguous along K.
 QDELTA_DEVICE void prefetch_key_gates(const Problem& p, const Sequence& tokens, int head) {
   const View& g = p.log_decay.values;
   prefetch_rows(g, g.offset(tokens.row, tokens.begin, head), g.strides[1], tokens.length(),
@@ -101,15 +93,16 @@ class KeyGates {
         tokens_(static_cast<int>(chunk.length()) - LogDecays::token(0)),
         head_(head) {}
 
-  /// If g has aligned words.
-  [[nodiscard]] QDELTA_DEVICE Fetched fetch_words(int subchunk, int key) const {
-    Fetched bits{};
-    const std::uintptr_t word = (reinterpret_cast<std::uintptr_t>(first_) & ~7ULL) + key * size();
-    const unsigned step = static_cast<unsigned>(g_.strides[1]) * size();
+  /// From a tile that has the chunk's g as `as_16_bit_columns` gives it.
+  template <class T>
+  [[nodiscard]] QDELTA_DEVICE Fetched fetch_from(Tile<T> g, int subchunk, int key) const {
+    const int own = size() == 4 ? 2 * LogDecays::key(0) : LogDecays::key(0) & ~3;
+    Fetched bits;
 #pragma unroll
     for (int e = 0; e < 8; e += 2) {
-      ptx::load_if(token(subchunk, e) < tokens_with(key), bits.values[e], bits.values[e + 1],
-                   reinterpret_cast<const void*>(word + std::uint64_t{step} * token(subchunk, e)));
+      const auto word = *reinterpret_cast<const float2*>(
+          g.at(16 * subchunk, key * size() / 2, LogDecays::token(e), own));
+      bits.values[e] = word.x, bits.values[e + 1] = word.y;
     }
     return bits;
   }

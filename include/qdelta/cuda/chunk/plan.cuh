@@ -31,7 +31,6 @@ struct Plan {
 
   /// With per-key decay, Γ x, Γ q and K̂ stand in for x, q and k: [B, T, Hv, K].
   MutableView decayed_x, decayed_q, decayed_k;
-  StoredGram* grams;  ///< [chunks, Hv]
 
   /// For each whole segment that another follows, S_out = M S_in + N: [segments, Hv, K, columns].
   /// The columns hold N, which S_out replaces; then M; then a first segment's S_in.

@@ -56,7 +56,7 @@ QDELTA_DEVICE void copy_out(const Object& from, void* to) {
   }
 }
 
-template <class T, bool kPerKey>
+template <class T>
 __global__ void __launch_bounds__(kPrepareWarps* kWarp, 1)
     prepare_wy_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan plan,
                       const __grid_constant__ TmaVectors vectors) {
@@ -67,12 +67,8 @@ __global__ void __launch_bounds__(kPrepareWarps* kWarp, 1)
   if (job.chunk.slot < 0) return;
   PrepareStorage& shared = reinterpret_cast<PrepareStorage*>(shared_memory())[warp];
   const FetchedGates<kChunk> gates(p, job.chunk, job.head);
-  WyBuilder<T, WyFactors, kPerKey> builder(p, shared.weights, shared.results.triangles);
-  if constexpr (kPerKey) {
-    builder.gram().load(plan.grams[chunk_head], shared.weights);
-  } else {
-    multiply_panels(p, plan, vectors, job, shared, builder);
-  }
+  WyBuilder<T, WyFactors, false> builder(p, shared.weights, shared.results.triangles);
+  multiply_panels(p, plan, vectors, job, shared, builder);
   const auto length = static_cast<int>(job.chunk.length());
   shared.weights.set_gates(p, gates, length, job.head);
   builder.finish(length, shared.results.diagonal, plan.wy(chunk_head), plan.t_low[chunk_head]);
@@ -86,8 +82,7 @@ void launch_prepare_wy(const Queue& queue, const Problem& p, const Plan& plan) {
   const auto warps = static_cast<int>(min_of(kPrepareWarps, queue.gpu.shared_bytes / kBytes));
   const TmaVectors vectors{with_tensor_map(queue, p, p.x), with_tensor_map(queue, p, p.q),
                            with_tensor_map(queue, p, p.k)};
-  launch(queue,
-         p.decay == Decay::per_key ? prepare_wy_kernel<T, true> : prepare_wy_kernel<T, false>,
+  launch(queue, prepare_wy_kernel<T>,
          {ceil_div(plan.chunks.count * p.shape.value_heads, warps), warps * kWarp, warps * kBytes},
          p, plan, vectors);
 }

@@ -9,8 +9,6 @@ namespace qdelta::detail::gpu {
 QDELTA_INLINE constexpr int lower(int block_row, int block_column) {
   return block_row * (block_row + 1) / 2 + block_column;
 }
-/// How many of them a chunk of the two-pass kernels has.
-inline constexpr int kLowerBlocks = lower(kChunk / 16, 0);
 
 /// Calls `visit(block row, block column)` for each of them.
 template <int kSide = kChunk / 16, class Visit>
@@ -91,16 +89,6 @@ QDELTA_DEVICE constexpr int triangle_row(Triangle which, int block_row) {
 QDELTA_DEVICE constexpr int triangle_column(Triangle which, int block_row, int block_column) {
   return 16 * block_column + (block_row < 2 ? 32 * static_cast<int>(which) : 0);
 }
-
-/// x_iᵀ D_ij k_j and q_iᵀ D_ij k_j with per-key decay, as each lane's blocks, and the squared
-/// norms.
-struct StoredGram {
-  struct alignas(16) Lane {
-    Block block;
-  };
-  Lane xk[kLowerBlocks][kWarp], qk[kLowerBlocks][kWarp];
-  float q_squares[kChunk], k_squares[kChunk];
-};
 
 /// A chunk's raw vectors in shared memory. Where x is k, the two are one tile.
 template <class T>

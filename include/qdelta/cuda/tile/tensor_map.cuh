@@ -20,6 +20,16 @@ inline bool has_aligned_rows(const View& tensor) {
   return aligned;
 }
 
+/// A tensor of 16 or 32 bits as the tile loader can move it. An f32 number is two columns.
+template <class Void>
+BasicView<Void> as_16_bit_columns(BasicView<Void> tensor) {
+  if (!tensor || tensor.dtype != DType::f32) return tensor;
+  tensor.dtype = DType::f16;
+  tensor.shape[3] *= 2;
+  for (int axis = 0; axis < 3; ++axis) tensor.strides[axis] *= 2;
+  return tensor;
+}
+
 /// TMA clips a tile at the end of a row of the batch, but not where a packed sequence or the run
 /// before a snapshot ends. A windowed tensor map can clip anywhere. It sees the batch as one run of
 /// tokens, and has three axes for time. The first is a window of 2^30 rows, and a chunk is placed

@@ -84,6 +84,10 @@ class TmaLoader {
     for_each_box(tile, to, where,
                  [&](void* from, const auto& at) { ptx::tma_store(from, to.map, at); });
   }
+  QDELTA_DEVICE static void store(const void* from, void* to, int bytes) {
+    ptx::fence_async_proxy();
+    ptx::tma_store_bytes(from, to, bytes);
+  }
   /// Until the stored tiles may be overwritten.
   QDELTA_DEVICE static void wait_for_stores() { ptx::tma_store_wait(); }
 
@@ -98,6 +102,7 @@ class TmaLoader {
     const bool windowed = tensor.windowed;
     int at[] = {where.column, windowed ? kWindow - (end - begin) : begin, where.head,
                 windowed ? row * tokens + end : row, windowed ? kWindow : 0};
+#pragma unroll 2
     for (int i = 0; i < where.panels; ++i, at[0] += kPanel) {
       move(tile.base + i * tile.panel_stride, at);
     }
@@ -132,6 +137,11 @@ class CpAsyncLoader {
   QDELTA_DEVICE static void store(Tile<T> tile, const TmaTensor<void>& to,
                                   const TileCoordinates& where) {
     copy_rows_out<kThreads>(tile, to.view, where);
+  }
+  QDELTA_DEVICE static void store(const void* from, void* to, int bytes) {
+    for (auto i = static_cast<int>(threadIdx.x % kThreads); i < bytes / 16; i += kThreads) {
+      static_cast<uint4*>(to)[i] = static_cast<const uint4*>(from)[i];
+    }
   }
   QDELTA_DEVICE static void wait_for_stores() {}
 
