@@ -2,6 +2,7 @@
 #pragma once
 
 #include "qdelta/cuda/backward/chunked.cuh"
+#include "qdelta/cuda/backward/linear_scans.cuh"
 #include "qdelta/cuda/backward/precise.cuh"
 
 namespace qdelta::detail::gpu {
@@ -15,6 +16,10 @@ extern template void launch_backward<__nv_bfloat16>(const Queue&, const Backward
                                                     const BackwardPlan&);
 extern template void launch_backward<__half>(const Queue&, const BackwardProblem&,
                                              const BackwardPlan&);
+extern template void launch_linear_backward<__nv_bfloat16>(const Queue&, const BackwardProblem&,
+                                                           const LinearPlan&);
+extern template void launch_linear_backward<__half>(const Queue&, const BackwardProblem&,
+                                                    const LinearPlan&);
 extern template void launch_unfused_epilogue<float>(const Queue&, const BackwardProblem&,
                                                     const UnfusedPlan<float>&);
 extern template Routing schedule_precise_chunks<float>(const Queue&, const Problem&, Index, Arena&);

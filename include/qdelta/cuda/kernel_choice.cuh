@@ -9,7 +9,9 @@
 #include "qdelta/core/explain.hpp"
 #include "qdelta/core/overlap.hpp"
 #include "qdelta/cuda/backward/epilogue_producers.cuh"
+#include "qdelta/cuda/backward/linear_stage.cuh"
 #include "qdelta/cuda/backward/per_key_producer.cuh"
+#include "qdelta/cuda/backward/query_groups.cuh"
 #include "qdelta/cuda/chunk/passes.cuh"
 #include "qdelta/cuda/chunk/precise_scan.cuh"
 #include "qdelta/cuda/common/repack.cuh"
@@ -162,7 +164,7 @@ inline TokenLoopChoice choose_token_loop(const Problem& p, bool several_tokens) 
 
 inline const char* or_empty(const char* text) { return text != nullptr ? text : ""; }
 
-enum class ChunkKernel : std::uint8_t { none, precise, tensor_cores };
+enum class ChunkKernel : std::uint8_t { none, precise, tensor_cores, linear_scans };
 
 /// A chunked forward pass ends with a token loop too, for the sequences that it leaves.
 struct ForwardChoice : KernelChoice {
@@ -241,9 +243,21 @@ inline EpilogueChoice choose_epilogue(const Gpu& gpu, const Problem& p) {
   return {EpilogueKind::unfused, kNoSpace};
 }
 
+/// Whether a backward pass on tensor cores takes the kernel for linear attention. That has no
+/// segments, so it needs enough states. Packed sequences may be very unequal, so only three count.
+inline bool takes_linear_scans(const Queue& queue, const Problem& p) {
+  const Shape& s = p.shape;
+  const Index states = min_of(s.sequences, 3 * s.batch) * s.value_heads;
+  const bool fills = states * kMultiprocessorsPerLinearState >= queue.gpu.multiprocessors;
+  return queue.architecture.wgmma && p.x_kind == XKind::none && p.decay != Decay::per_key &&
+         !p.beta && !p.l2norm && max_of(s.key_dim, s.value_dim) <= 2 * kPanel &&
+         linear_pipeline(queue.gpu, s).stages > 0 && (fills || p.options.batch_invariant);
+}
+
 struct BackwardChoice : KernelChoice {
   ChunkKernel chunks;
   EpilogueKind epilogue = EpilogueKind::unfused;
+  bool separates_queries = false;  ///< with `QueryGroups`
 };
 
 inline BackwardChoice choose_kernel(const Queue& queue, const BackwardProblem& b) {
@@ -261,8 +275,21 @@ inline BackwardChoice choose_kernel(const Queue& queue, const BackwardProblem& b
       {have_16_bits(p, {b.given.out, w.q, w.k, w.v, w.x}),
        "the gradients of q, k, v, x and the output do not all have the type of v"},
       {!has_f64_tensor(b), "a gradient is in f64"},
-      {p.query_group_size() == 1, "several query heads read one state"},
   });
+  if (obstacle == nullptr && p.query_group_size() > 1) {
+    Arena count;
+    BackwardChoice choice = choose_kernel(queue, QueryGroups(b, count).separate);
+    choice.reason =
+        "16-bit vectors suit the tensor cores, once each query head has a copy of its state";
+    choice.separates_queries = true;
+    return choice;
+  }
+  if (obstacle == nullptr && takes_linear_scans(queue, p)) {
+    return {{.kernel = "chunked-wgmma-linear",
+             .method = Method::chunked,
+             .reason = "16-bit vectors suit the tensor cores, and nothing is erased"},
+            ChunkKernel::linear_scans};
+  }
   if (obstacle == nullptr) {
     const auto [epilogue, of_epilogue] = choose_epilogue(queue.gpu, p);
     constexpr const char* kNames[2][3] = {

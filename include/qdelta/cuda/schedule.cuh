@@ -5,6 +5,7 @@
 #include <concepts>
 
 #include "qdelta/cuda/backward/chunked.cuh"
+#include "qdelta/cuda/backward/linear_scans.cuh"
 #include "qdelta/cuda/backward/precise.cuh"
 #include "qdelta/cuda/chunk/forward.cuh"
 #include "qdelta/cuda/kernel_choice.cuh"
@@ -57,16 +58,34 @@ inline void schedule(const Queue& queue, const Problem& given, const ForwardChoi
 
 /// A template, so that only programs with a backward pass compile its kernels.
 template <std::same_as<BackwardProblem> Backward>
-void schedule(const Queue& queue, const Backward& b, const BackwardChoice& choice, Arena& arena) {
-  if (choice.chunks == ChunkKernel::tensor_cores) {
-    const BackwardPlan plan(queue, b, choice.epilogue, arena);
+void schedule_gradients(const Queue& queue, const Backward& b, const BackwardChoice& choice,
+                        Arena& arena) {
+  const bool half = b.forward.v.dtype == DType::f16;
+  if (choice.chunks == ChunkKernel::linear_scans) {
+    const LinearPlan plan(b, arena);
     const auto backward =
-        b.forward.v.dtype == DType::f16 ? launch_backward<__half> : launch_backward<__nv_bfloat16>;
+        half ? launch_linear_backward<__half> : launch_linear_backward<__nv_bfloat16>;
+    if (!arena.counts()) backward(queue, b, plan);
+  } else if (choice.chunks == ChunkKernel::tensor_cores) {
+    const BackwardPlan plan(queue, b, choice.epilogue, arena);
+    const auto backward = half ? launch_backward<__half> : launch_backward<__nv_bfloat16>;
     if (!arena.counts()) backward(queue, b, plan);
   } else {
     const bool wide = b.forward.options.precision == Precision::f64;
     const auto backward = wide ? schedule_precise<double> : schedule_precise<float>;
     backward(queue, b, choice.chunks == ChunkKernel::precise, arena);
+  }
+}
+
+template <std::same_as<BackwardProblem> Backward>
+void schedule(const Queue& queue, const Backward& b, const BackwardChoice& choice, Arena& arena) {
+  if (choice.separates_queries) {
+    const QueryGroups groups(b, arena);
+    if (!arena.counts()) groups.launch_copies(queue);
+    schedule_gradients(queue, groups.separate, choice, arena);
+    if (!arena.counts()) groups.launch_sums(queue);
+  } else {
+    schedule_gradients(queue, b, choice, arena);
   }
   if (!arena.counts()) launch_clear_outside(queue, b);
 }

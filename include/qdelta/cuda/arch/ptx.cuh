@@ -290,6 +290,41 @@ QDELTA_DEVICE void wgmma(Block* c, const Word (&a)[4], std::uint64_t b) {
 }
 #undef QDELTA_WGMMA
 #undef QDELTA_OPERANDS
+
+#define QDELTA_OPERANDS \
+  "l"(a), "l"(b), "n"(int{kAdd}), "n"(int{kTransposedA}), "n"(int{kTransposedB})
+#define QDELTA_WGMMA(type, m)                                                                  \
+  if constexpr (kBlocks == 2) {                                                                \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type                   \
+                 " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15},"                   \
+                 " %16, %17, %18, 1, 1, %19, %20;"                                             \
+                 : QDELTA_BLOCK(m, 0), QDELTA_BLOCK(m, 1)                                      \
+                 : QDELTA_OPERANDS);                                                           \
+  } else {                                                                                     \
+    asm volatile(                                                                              \
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                            \
+        " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22," \
+        "%23,%24,%25,%26,%27,%28,%29,%30,%31}, %32, %33, %34, 1, 1, %35, %36;"                 \
+        : QDELTA_BLOCK(m, 0), QDELTA_BLOCK(m, 1), QDELTA_BLOCK(m, 2), QDELTA_BLOCK(m, 3)       \
+        : QDELTA_OPERANDS);                                                                    \
+  }
+
+/// The same with a in shared memory too.
+template <class T, int kBlocks, bool kAdd, bool kTransposedA, bool kTransposedB, class Block>
+QDELTA_DEVICE void wgmma_shared(Block* c, std::uint64_t a, std::uint64_t b) {
+  static_assert(kBlocks == 2 || kBlocks == 4);
+  if constexpr (kIsHalf<T> && kAdd) {
+    QDELTA_WGMMA("f16", "+f")
+  } else if constexpr (kIsHalf<T>) {
+    QDELTA_WGMMA("f16", "=f")
+  } else if constexpr (kAdd) {
+    QDELTA_WGMMA("bf16", "+f")
+  } else {
+    QDELTA_WGMMA("bf16", "=f")
+  }
+}
+#undef QDELTA_WGMMA
+#undef QDELTA_OPERANDS
 #undef QDELTA_BLOCK
 
 }  // namespace qdelta::detail::gpu::ptx

@@ -84,6 +84,10 @@ inline constexpr double kPerKeyFirstPass = 7;
 /// k.
 inline constexpr Index kFewestSummedHeads = 4;
 
+/// The backward pass of linear attention has a kernel of its own, which needs a state for every so
+/// many SMs.
+inline constexpr Index kMultiprocessorsPerLinearState = 2;
+
 /// Into how many equal groups, up to `most`, it divides such heads to keep more SMs busy.
 inline Index plan_head_groups(Index heads, Index most) {
   Index groups = max_of(min_of(most, heads / kFewestSummedHeads), 1);

@@ -30,38 +30,31 @@ QDELTA_DEVICE void sum_spanning(const Block (&terms)[2], int row, int column, fl
   }
 }
 
-/// In shared memory. The first index of each array is the warp or warpgroup that wrote it.
-struct GatePartialSums {
-  float from_start[2][kChunk];  ///< terms with γ_i, which span all t ≤ i
-  float to_end[2][kChunk];      ///< terms with D_Cj, which span all t > j; still without β_j
-  float whole[8];               ///< Σ G ⊙ S, which γ_C makes span all
-  float spanning[8][kChunk];    ///< terms with D_ij, already summed for each t
-  float d_beta[4][kChunk];      ///< from pairs of tokens
-  float d_lambda[2][kChunk];
-  float radial_q[2][kChunk], radial_k[2][kChunk];  ///< q·dq and k·dk
+/// The terms of dg, in shared memory. The first index of each array is the warp or warpgroup that
+/// wrote it.
+template <int kStartParts>
+struct DecayTerms {
+  float from_start[kStartParts][kChunk];  ///< terms with γ_i, which span all t ≤ i
+  float to_end[2][kChunk];    ///< terms with D_Cj, which span all t > j; still without β_j
+  float whole[8];             ///< Σ G ⊙ S, which γ_C makes span all
+  float spanning[8][kChunk];  ///< terms with D_ij, already summed for each t
 
-  /// By one warp, with two tokens to a lane. The first token's gradients go to offset `at`.
-  QDELTA_DEVICE void write_gradients(const ChunkScalars& scalars, const GatePartials& to, Index at,
-                                     int tokens) const {
+  /// By one warp, with two tokens to a lane.
+  [[nodiscard]] QDELTA_DEVICE float2 d_g(const ChunkScalars& scalars) const {
     const int first = 2 * lane_id();
     const float starts[] = {total(from_start, first), total(from_start, first + 1)};
-    const float ends[] = {total(to_end, first), total(to_end, first + 1)};
-    const float writes[] = {scalars.beta[first] * ends[0], scalars.beta[first + 1] * ends[1]};
+    const float writes[] = {scalars.beta[first] * total(to_end, first),
+                            scalars.beta[first + 1] * total(to_end, first + 1)};
     float all = 0;
     for (const float part : whole) all += part;
     const float outer = scalars.gamma(kChunk - 1) * all + starts[1] +
                         sum_of_lanes<true>(starts[0] + starts[1]) +
                         sum_of_lanes<false>(writes[0] + writes[1]);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int t = first + i;
-      if (t >= tokens) continue;
-      to.put(at + to.offset(0, t), {outer + (i == 0 ? starts[0] : writes[0]) + total(spanning, t),
-                                    ends[i] + total(d_beta, t), total(d_lambda, t)});
-    }
+    return {outer + starts[0] + total(spanning, first),
+            outer + writes[0] + total(spanning, first + 1)};
   }
 
- private:
+ protected:
   template <int kParts>
   QDELTA_DEVICE static float total(const float (&parts)[kParts][kChunk], int token) {
     float sum = 0;
@@ -81,6 +74,26 @@ struct GatePartialSums {
 #pragma unroll
     for (int step = 1; step < kWarp; step *= 2) value += from(value, step);
     return from(value, 1);
+  }
+};
+
+/// The same for all gates, and for the norms.
+struct GatePartialSums : DecayTerms<2> {
+  float d_beta[4][kChunk];  ///< from pairs of tokens
+  float d_lambda[2][kChunk];
+  float radial_q[2][kChunk], radial_k[2][kChunk];  ///< q·dq and k·dk
+
+  /// By one warp. The first token's gradients go to offset `at`.
+  QDELTA_DEVICE void write_gradients(const ChunkScalars& scalars, const GatePartials& to, Index at,
+                                     int tokens) const {
+    const float2 of_decay = d_g(scalars);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int t = 2 * lane_id() + i;
+      if (t >= tokens) continue;
+      to.put(at + to.offset(0, t), {i == 0 ? of_decay.x : of_decay.y,
+                                    total(to_end, t) + total(d_beta, t), total(d_lambda, t)});
+    }
   }
 };
 

@@ -53,20 +53,33 @@ QDELTA_DEVICE void wait([[maybe_unused]] Registers&... registers) {
 /// Which axis of b a product sums over.
 enum class Over : bool { columns, rows };
 
+/// How wgmma finds the part of a tile that starts at (row, column). In units of 16 bytes: the
+/// address, the step to the next panel, and that to the next 8 rows.
+template <class T>
+QDELTA_DEVICE std::uint64_t descriptor(Tile<T> tile, int row, int column) {
+  constexpr std::uint64_t kSwizzled = 1ULL << 62 | 64ULL << 32;
+  const Word offset = column / kPanel * tile.panel_stride + row * kRowBytes + column % kPanel * 2;
+  return kSwizzled | (ptx::shared_address(tile.base) / 16 % (1 << 14) +
+                      (tile.panel_stride / 16 << 16) + offset / 16);
+}
+/// This one is not swizzled, and its steps are those to the next 8 rows and columns.
+template <class T>
+QDELTA_DEVICE std::uint64_t descriptor(FragmentTile<T> tile, int row, int column) {
+  constexpr std::uint64_t kMatrix = FragmentTile<T>::kMatrixBytes / 16;
+  const Word address = ptx::shared_address(tile.base) / 16 % (1 << 14);
+  return 2 * kMatrix << 32 |
+         (address + (kMatrix << 16) + (tile.block(row, column) - tile.base) / 16);
+}
+
 /// c[0 … kBlocks) = a bᵀ or a b, plus c if `add`, with the part of b that starts at (row, column).
 template <int kBlocks, Over kOver, class T>
 QDELTA_DEVICE void multiply(Block* c, const Fragment<T>& a, Tile<T> b, int row, int column,
                             bool add = true) {
   if constexpr (kTarget.wgmma) {
-    // In units of 16 bytes: the address, the step to the next panel, and that to the next 8 rows.
-    constexpr std::uint64_t kSwizzled = 1ULL << 62 | 64ULL << 32;
-    const Word offset = column / kPanel * b.panel_stride + row * kRowBytes + column % kPanel * 2;
-    const std::uint64_t descriptor = kSwizzled | (ptx::shared_address(b.base) / 16 % (1 << 14) +
-                                                  (b.panel_stride / 16 << 16) + offset / 16);
     if (add) {
-      ptx::wgmma<T, kBlocks, true, kOver == Over::rows>(c, a.words, descriptor);
+      ptx::wgmma<T, kBlocks, true, kOver == Over::rows>(c, a.words, descriptor(b, row, column));
     } else {
-      ptx::wgmma<T, kBlocks, false, kOver == Over::rows>(c, a.words, descriptor);
+      ptx::wgmma<T, kBlocks, false, kOver == Over::rows>(c, a.words, descriptor(b, row, column));
     }
   } else {
 #pragma unroll
@@ -83,15 +96,23 @@ QDELTA_DEVICE void multiply(Block* c, const Fragment<T>& a, Tile<T> b, int row, 
 template <class T>
 QDELTA_DEVICE void multiply(Block (&c)[4], const Fragment<T>& a, FragmentTile<T> b, int row) {
   if constexpr (kTarget.wgmma) {
-    // Not swizzled. In units of 16 bytes: the address, and the steps to the next 8 rows and
-    // columns.
-    constexpr std::uint64_t kMatrix = FragmentTile<T>::kMatrixBytes / 16;
-    const std::uint64_t address = ptx::shared_address(b.block(row, 0)) / 16 % (1 << 14);
-    ptx::wgmma<T, 4, true, true>(c, a.words, address | kMatrix << 16 | 2 * kMatrix << 32);
+    ptx::wgmma<T, 4, true, true>(c, a.words, descriptor(b, row, 0));
   } else {
 #pragma unroll
     for (int n = 0; n < 4; ++n) multiply_add(c[n], a, b.load_transposed(row, 16 * n));
   }
+}
+
+/// With wgmma alone, and both operands in shared memory. It sums over 16 rows or columns of each,
+/// from `first`. The other axis of b starts at `other`.
+template <Over kOverA, Over kOverB, class T, int kBlocks>
+QDELTA_DEVICE void multiply_tiles(Block (&c)[kBlocks], Tile<T> a, Tile<T> b, int first,
+                                  bool add = true, int other = 0) {
+  constexpr bool kRowsA = kOverA == Over::rows, kRowsB = kOverB == Over::rows;
+  const std::uint64_t left = descriptor(a, kRowsA ? first : 0, kRowsA ? 0 : first);
+  const std::uint64_t right = descriptor(b, kRowsB ? first : other, kRowsB ? other : first);
+  add ? ptx::wgmma_shared<T, kBlocks, true, kRowsA, kRowsB>(c, left, right)
+      : ptx::wgmma_shared<T, kBlocks, false, kRowsA, kRowsB>(c, left, right);
 }
 
 }  // namespace warpgroup
