@@ -29,9 +29,13 @@ TINY += " --load 4 --updates 2 --distances 90 --seeds 2"
 PROTOCOL = "--development 1 --sources 2 --load 2 --distance 60 --loads 1 2 --distances 40"
 
 
-def command(*arguments, flags=""):
+needs_gpu = pytest.mark.skipif(not (qdelta.has_cuda and torch.cuda.is_available()), reason="no GPU")
+
+
+def command(*arguments, flags="", device="cpu"):
     """In this process, to spare the imports."""
-    with mock.patch.object(sys, "argv", ["", *map(str, arguments), *flags.split(), "--device=cpu"]):
+    words = ["", *map(str, arguments), *flags.split(), f"--device={device}"]
+    with mock.patch.object(sys, "argv", words):
         runpy.run_module("qdelta.experiments", run_name="__main__")
     return (arguments[-1] / "report.md").read_text("utf-8")
 
@@ -85,6 +89,34 @@ def test_the_comparison_reports_the_saved_models_on_held_out_text(text, trained,
         assert (trained / image).read_bytes().startswith(b"\x89PNG")
 
 
+def test_lm_eval_scores_a_saved_model(trained, tokenizer, tmp_path):
+    lm_eval = pytest.importorskip("lm_eval")
+    saved = trained / "models" / "qdelta-seed0"
+    cases = [("the cat sat", " on a mat"), ("a naïve cat slept and the cat sat on", " the")]
+    lines = (json.dumps({"context": context, "rest": rest}) for context, rest in cases)
+    (tmp_path / "cases.jsonl").write_text("\n".join(lines))
+    task = {
+        "task": "continuations",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": str(tmp_path / "cases.jsonl"), "cache_dir": str(tmp_path)},
+        "test_split": "train",
+        "output_type": "loglikelihood",
+        "doc_to_text": "context",
+        "doc_to_target": "rest",
+        "metric_list": [{"metric": "perplexity"}],
+    }
+    scores = lm_eval.simple_evaluate(
+        "hf", {"pretrained": str(saved)}, [task], batch_size=2, device="cpu", bootstrap_iters=0
+    )
+    model, losses = AutoModelForCausalLM.from_pretrained(saved), []
+    for context, rest in cases:
+        ids, first = torch.tensor(tokenizer.encode(context + rest)), len(tokenizer.encode(context))
+        logits = model(ids[None]).logits[0, first - 1 : -1].detach()
+        losses.append(torch.nn.functional.cross_entropy(logits, ids[first:], reduction="sum"))
+    found = scores["results"]["continuations"]["perplexity,none"]
+    assert found == pytest.approx(math.exp(np.mean(losses)), 1e-4)
+
+
 def test_what_is_held_out_is_spread_over_the_text_and_not_trained_on():
     training, held_out = _corpus.split("".join(map(chr, range(4001))))
     assert sorted(map(ord, training + held_out)) == list(range(4001))
@@ -105,7 +137,7 @@ def test_a_step_weighs_the_answers_and_reports_each_kind_of_token(tokenizer):
     torch.testing.assert_close(got, torch.stack(want))
 
 
-@pytest.mark.skipif(not (qdelta.has_cuda and torch.cuda.is_available()), reason="no GPU")
+@needs_gpu
 @pytest.mark.parametrize("rule", ["qdelta", "hybrid", "rwkv7", "mamba"])
 def test_the_graph_of_a_step_follows_the_batches_and_rates_as_the_cpu_does(rule):
     torch.compiler.reset()
@@ -123,20 +155,42 @@ def test_the_graph_of_a_step_follows_the_batches_and_rates_as_the_cpu_does(rule)
     torch.testing.assert_close(losses("cuda"), losses("cpu"), rtol=0.02, atol=0)
 
 
-def test_an_interrupted_run_ends_with_the_same_weights(text, trained, tmp_path, monkeypatch):
-    # The same text, with a byte-order mark, Windows line endings and separate accents.
-    again, folder = tmp_path / "text.txt", tmp_path / "out"
-    again.write_text(text.read_text("utf-8").replace("ï", "i\u0308"), "utf-8-sig", newline="\r\n")
-    rate, taken = _training.Trainer._rate, []
+@pytest.fixture
+def taken(monkeypatch):
+    """The numbers of the steps that were begun. The fifth is interrupted."""
+    rate, numbers = _training.Trainer._rate, []
 
     def interrupted(self, number):
-        taken.append(number)
-        if len(taken) == 5:
+        numbers.append(number)
+        if len(numbers) == 5:
             raise KeyboardInterrupt
         return rate(self, number)
 
     monkeypatch.setattr(_training, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     monkeypatch.setattr(_training.Trainer, "_rate", interrupted)
+    return numbers
+
+
+@needs_gpu
+def test_an_interrupted_run_on_a_gpu_ends_as_a_whole_one(text, tmp_path, taken):
+    flags = f"{TINY} --width 64 --heads 3 --learning-rate 0.005 --rules qdelta --seeds 1"
+    folders = tmp_path / "resumed", tmp_path / "whole"
+    with torch.compiler.set_stance("force_eager"):  # The test of a step's graph compiles it.
+        with pytest.raises(SystemExit, match="Stopped"):
+            command("compare", text, folders[0], flags=flags, device="cuda")
+        for folder in folders:
+            command("compare", text, folder, flags=flags, device="cuda")
+    assert taken == [*range(5), *range(4, 10), *range(10)]
+    resumed, whole = (result(folder, "qdelta-seed0") for folder in folders)
+    assert whole["curves"]["text"][-1] < 0.9 * whole["curves"]["text"][4]
+    assert resumed["curves"]["text"] == pytest.approx(whole["curves"]["text"], 0.005)
+    assert resumed["perplexity"] == pytest.approx(whole["perplexity"], 0.01)
+
+
+def test_an_interrupted_run_ends_with_the_same_weights(text, trained, tmp_path, taken):
+    # The same text, with a byte-order mark, Windows line endings and separate accents.
+    again, folder = tmp_path / "text.txt", tmp_path / "out"
+    again.write_text(text.read_text("utf-8").replace("ï", "i\u0308"), "utf-8-sig", newline="\r\n")
     with pytest.raises(SystemExit, match="Stopped"):
         command("compare", again, folder, flags=f"{TINY} --rules gdn")
     for _ in range(2):
@@ -239,6 +293,8 @@ def test_the_protocol_reports_what_a_study_finds(trained, tokenizer, tmp_path, m
     for row in ("aligned key", "cross-fact parallel", "top 8", "3 updates: clean", "block 2"):
         assert f"\n| {row} |" in report
     assert "Carriers in the hybrid" in report
+    for image in ("heads.png", "load.png"):
+        assert (tmp_path / "out" / image).read_bytes().startswith(b"\x89PNG")
 
     filler = (trained / "held-out.txt").read_text("utf-8")
     made = memory.TextSources(tokenizer, filler, [memory.Template(**doors)]).make(3, 2, 60)
