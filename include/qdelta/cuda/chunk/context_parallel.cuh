@@ -4,6 +4,7 @@
 
 #include "qdelta/cuda/arch/launch.cuh"
 #include "qdelta/cuda/chunk/plan.cuh"
+#include "qdelta/cuda/tile/patch.cuh"
 
 namespace qdelta::detail::gpu {
 
@@ -16,89 +17,100 @@ struct MapsOfScans {
   SegmentMaps of_scan[2];
 };
 
-/// A block has eight columns of S. A thread sums a quarter of the terms for one key, in all eight,
-/// and then finishes two.
-struct SegmentScan {
+/// A block has eight columns of S, and a warp sixteen keys of them. A lane's two rows of a patch
+/// are neighbouring keys, since those lie together in memory.
+class SegmentScan {
+ public:
   static constexpr int kColumns = 8;
-  static constexpr int kParts = 4;
-
-  alignas(16) float state[kMaxKeys][kColumns];
-  float sums[kParts][kColumns][kMaxKeys];
+  static constexpr int kThreadsPerKey = 2;
 
   QDELTA_DEVICE void run(const Problem& p, const Plan& plan, const SegmentMaps& scan, Index n,
-                         int head, int first_column) {
+                         int head, int column) {
     const Sequence whole = p.sequence(n);
     const Index slot = p.initial_slot(n);
-    const auto keys = static_cast<int>(p.shape.key_dim);
     const int padded = plan.key_panels * kPanel;
-    const auto key = static_cast<int>(threadIdx.x % padded);
-    const auto part = static_cast<int>(threadIdx.x / padded);
-    const int column = first_column + 2 * part;
-    float* map =
-        static_cast<float*>(scan.maps.data) + scan.maps.offset(plan.map_of(p, whole, 0), head, key);
-    for (int i = 0; i < 2; ++i) {
-      const bool given = scan.initial && slot >= 0 && key < keys;
-      const float value =
-          given ? read(scan.initial, scan.initial.offset(slot, head, key, column + i)) : 0;
-      state[key][2 * part + i] = map[(plan.entry_column() + column + i) * padded] = value;
+    const int key = static_cast<int>(threadIdx.x / kWarp) * 16 + 2 * Block::row(0);
+    const bool exists = key < p.shape.key_dim;
+    Rows map{
+        static_cast<float*>(scan.maps.data) + scan.maps.offset(plan.map_of(p, whole, 0), head, key),
+        padded, exists};
+    Panel ahead = map.panel(plan.map_column());
+    Patch<float> state{};
+#pragma unroll
+    for (int e = 0; e < 4; ++e) {
+      if (!scan.initial || slot < 0 || !exists) continue;
+      state[e] = read(scan.initial,
+                      scan.initial.offset(slot, head, key + e / 2, column + Block::column(e)));
     }
-    Rows m{map + (plan.map_column() + part * padded / kParts) * padded, padded, key < keys};
-    m.load(0);
+    map.store(plan.entry_column() + column, state);
     for (Index left = whole.length(); left > plan.segments.tokens; left -= plan.segments.tokens) {
-      float next[2] = {};
-      for (int i = 0; i < 2 && key < keys; ++i) next[i] = map[(column + i) * padded];
-      multiply(m, key, part, left > Index{2} * plan.segments.tokens ? scan.maps.strides[0] : 0);
-      for (int i = 0; i < 2; ++i) {
-        for (const auto& sum : sums) next[i] += sum[2 * part + i][key];
-        state[key][2 * part + i] = map[(column + i) * padded] = next[i];
+      __syncthreads();
+      Rows{transposed_ + key, kStride}.store(0, state);
+      __syncthreads();
+      const Patch<float> added = map.patch(column);
+      Rows next = map;
+      if (left > Index{2} * plan.segments.tokens) next.first += scan.maps.strides[0];
+      state = {};
+      for (int from = 0; from < padded; from += kPanel) {
+        const Panel m = ahead;
+        const bool last = from + kPanel == padded;
+        ahead = Rows{last ? next.first : map.first, padded, exists}.panel(
+            plan.map_column() + (last ? 0 : from + kPanel));
+        multiply(state, m, from);
       }
-      map += scan.maps.strides[0];
+#pragma unroll
+      for (int e = 0; e < 4; ++e) state[e] += added[e];
+      map.store(column, state);
+      map = next;
     }
-    __syncthreads();
   }
 
  private:
-  static constexpr int kBatch = kPanel / kParts;
+  static constexpr int kStride = kMaxKeys + 8;  ///< which avoids bank conflicts
 
-  /// This thread's part of its key's row of M, with `padded` between the elements.
+  struct Panel {
+    Patch<float> patches[kPanel / 8];
+  };
+
+  /// This lane's two rows of a column-major matrix.
   struct Rows {
-    const float* first;
-    int padded;
-    bool exists;
-    float ahead[kBatch];
+    float* first;
+    int stride;
+    bool exist = true;
 
-    QDELTA_DEVICE void load(int from) {
+    [[nodiscard]] QDELTA_DEVICE float2& at(int column, int e) const {
+      return *reinterpret_cast<float2*>(first + (column + Block::column(e)) * stride);
+    }
+    [[nodiscard]] QDELTA_DEVICE Patch<float> patch(int column) const {
+      const float2 even = exist ? at(column, 0) : float2{}, odd = exist ? at(column, 1) : float2{};
+      return {{even.x, odd.x, even.y, odd.y}};
+    }
+    [[nodiscard]] QDELTA_DEVICE Panel panel(int column) const {
+      Panel panel;
 #pragma unroll
-      for (int j = 0; j < kBatch; ++j) ahead[j] = exists ? first[(from + j) * padded] : 0;
+      for (int i = 0; i < kPanel / 8; ++i) panel.patches[i] = patch(column + 8 * i);
+      return panel;
+    }
+    QDELTA_DEVICE void store(int column, const Patch<float>& patch) const {
+      for (int e = 0; e < 2; ++e) at(column, e) = {patch[e], patch[e + 2]};
     }
   };
 
-  /// Ends by starting to load the M that lies `step` further on.
-  QDELTA_DEVICE void multiply(Rows& rows, int key, int part, Index step) {
-    const int count = rows.padded / kParts;
-    float sum[kColumns] = {};
-    __syncthreads();
-    for (int from = 0; from < count; from += kBatch) {
-      float m[kBatch];
+  /// sum += m · (64 keys of S)
+  QDELTA_DEVICE void multiply(Patch<float>& sum, const Panel& m, int first_key) {
+    const RowMajor<float> state{transposed_, kStride};
 #pragma unroll
-      for (int j = 0; j < kBatch; ++j) m[j] = rows.ahead[j];
-      const bool last = from + kBatch == count;
-      if (last) rows.first += step;
-      rows.load(last ? 0 : from + kBatch);
-#pragma unroll
-      for (int j = 0; j < kBatch; ++j) {
-#pragma unroll
-        for (int c = 0; c < kColumns; ++c) sum[c] += m[j] * state[part * count + from + j][c];
-      }
+    for (int i = 0; i < kPanel / 8; ++i) {
+      multiply_add(sum, PreciseLeft<float>(m.patches[i]),
+                   PreciseRight<float>(state.over_columns(0, first_key + 8 * i)));
     }
-#pragma unroll
-    for (int c = 0; c < kColumns; ++c) sums[part][c][key] = sum[c];
-    __syncthreads();
   }
+
+  alignas(8) float transposed_[kColumns * kStride];
 };
 
 template <class SegmentScan>
-__global__ void __launch_bounds__(SegmentScan::kParts* kMaxKeys)
+__global__ void __launch_bounds__(SegmentScan::kThreadsPerKey* kMaxKeys)
     segment_scan_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan plan,
                         const __grid_constant__ MapsOfScans maps) {
   __shared__ SegmentScan segment_scan;
@@ -121,7 +133,7 @@ inline void launch_segment_scan(const Queue& queue, const Problem& p, const Plan
       sequences * p.shape.value_heads * (p.shape.value_dim / SegmentScan::kColumns);
   launch(queue, segment_scan_kernel<SegmentScan>,
          {.blocks = blocks,
-          .threads = SegmentScan::kParts * plan.key_panels * kPanel,
+          .threads = SegmentScan::kThreadsPerKey * plan.key_panels * kPanel,
           .rows = plan.scans},
          p, plan, maps);
 }
