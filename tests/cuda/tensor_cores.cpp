@@ -60,6 +60,11 @@ TEST_CASE("a long sequence is cut into segments, whose maps compose", "[races]")
     recipe.key_dim = 96;
     recipe.state_layout = StateLayout::vk;
   }
+  SECTION("with the most columns whose maps are found in reverse") {
+    recipe.key_dim = recipe.value_dim = 128;
+    recipe.dtype = DType::f16;
+  }
+  SECTION("with more columns than that") { recipe.value_dim = 136; }
   SECTION("with the widest state, from zeros") {
     recipe.key_dim = 256;
     recipe.initial_state = false;
@@ -76,6 +81,14 @@ TEST_CASE("a long sequence is cut into segments, whose maps compose", "[races]")
   Tensor out = poisoned(c.shape().output(), DType::f32);
   trial.backend.forward(c.inputs(), state, out, {});
   trial.check_close({out, Tensor(state.view())}, expected(c));
+}
+
+TEST_CASE("hard kinds of input go through segments", "[kinds]") {
+  Recipe recipe = segmented_recipe();
+  recipe.decay = GENERATE(Decay::per_head, Decay::per_key);
+  recipe.kind = GENERATE(from_range(kInputKinds));
+  recipe.tokens = 2048;
+  check_recipe(recipe);
 }
 
 TEST_CASE("snapshots fall within segments, on their ends, and between chunks", "[races]") {

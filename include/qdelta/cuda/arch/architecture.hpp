@@ -8,7 +8,7 @@ struct ScanCosts {
   double microseconds;  ///< of that unit
   double paired_chunk;  ///< a chunk by two warpgroups that share an SM
   double block;         ///< starting and ending a block
-  double segment_map;   ///< applying one segment's affine map
+  double segment_map;   ///< applying one segment's affine map, with a block on each SM
 };
 
 struct Architecture {
@@ -23,7 +23,7 @@ struct Architecture {
   ScanCosts costs{.microseconds = 0.95,
                   .paired_chunk = 1.5,
                   .block = 8,
-                  .segment_map = 3};  ///< measured on an H100
+                  .segment_map = 1.1};  ///< measured on Hopper
 };
 
 /// By the target that the kernels were compiled for. Code for sm_80 runs on every later GPU, code

@@ -73,12 +73,14 @@ inline constexpr double kPackedSegmentGain = 1.6;
 
 /// Of the fused kernel on an H200, for 64 tokens. With per-key decay the builders set the pace.
 inline constexpr ScanCosts kFusedCosts{
-    .microseconds = 1.69, .paired_chunk = 1.48, .block = 2, .segment_map = 1.7};
+    .microseconds = 1.69, .paired_chunk = 1.48, .block = 2, .segment_map = 0.65};
 inline constexpr ScanCosts kFusedPerKeyCosts{
-    .microseconds = 4.5, .paired_chunk = 1.22, .block = 1.2, .segment_map = 0.65};
+    .microseconds = 4.5, .paired_chunk = 1.22, .block = 1.2, .segment_map = 0.25};
 /// The microseconds that an SM spends on the first of two passes, for each chunk and head.
 inline constexpr double kFirstPass = 2.2;
 inline constexpr double kPerKeyFirstPass = 7;
+/// The microseconds that the GPU spends on copying an element of an input.
+inline constexpr double kCopyPerElement = 1e-6;
 
 /// A backward pass sums dq and dk over at least this many heads in registers, if they share q and
 /// k.
@@ -135,16 +137,18 @@ struct Segments {
 };
 
 /// Into how many segments the context-parallel scan cuts each sequence. Cutting costs a second scan
-/// that is K columns wider, so it pays only where most SMs would otherwise be idle.
-inline Segments plan_segments(const Capacity& gpu, Index states, Index key_panels,
+/// of `map_panels`, so it pays only where most SMs would otherwise be idle.
+inline Segments plan_segments(const Capacity& gpu, Index states, Index map_panels,
                               Index value_panels, Index chunks) {
   Segments best{1, plan_scan_blocks(gpu, states, value_panels, chunks).time};
+  // The kernel that applies the maps has a block for eight columns.
+  const double waves =
+      double(max_of(states * value_panels * kPanel / 8, gpu.multiprocessors)) / gpu.multiprocessors;
   for (Index count = 2; count <= min_of(kMaxSegments, gpu.multiprocessors / states); ++count) {
     const Index each = ceil_div(chunks, count);
-    const double time =
-        plan_scan_blocks(gpu, states * (count - 1), value_panels + key_panels, each).time +
-        gpu.costs.block + gpu.costs.segment_map * double(count - 1) +
-        plan_scan_blocks(gpu, states * count, value_panels, each).time;
+    const double time = plan_scan_blocks(gpu, states * (count - 1), map_panels, each).time +
+                        gpu.costs.block + gpu.costs.segment_map * waves * double(count - 1) +
+                        plan_scan_blocks(gpu, states * count, value_panels, each).time;
     if (time < best.time) best = {count, time};
   }
   return best;

@@ -24,48 +24,18 @@ class ReverseStep : public StateFragment<T, kPanels> {
     for (int b = 0; b < 4; ++b) d_out[b] = in.values.load_transposed(16 * b, in.column);
     warpgroup::wait(d_u);
     add_outputs(in.wy, d_out, d_u);
-    solve(in, d_u, d_v);
+    solve_from_right(in, d_u, d_v, [&] { this->decay_late(in.wy); });
     update(in, d_out, d_v);
   }
 
  private:
-  /// Starts c += a T or c += a P. Without `add`, c is overwritten.
-  QDELTA_DEVICE static void start_triangle(Triangle which, const WyFactors& wy, Block (&c)[4],
-                                           Fragment<T> (&a)[4], bool add) {
-    const Tile<T> tile{const_cast<std::byte*>(wy.triangles)};
-    warpgroup::fence(a);
-#pragma unroll
-    for (int b = 3; b >= 0; --b) {
-#pragma unroll
-      for (int column = 0; column <= b; column += 2) {
-        warpgroup::multiply<2, Over::rows>(c + column, a[b], tile, triangle_row(which, b),
-                                           triangle_column(which, b, column), add || b < 3);
-      }
-    }
-    warpgroup::commit();
-  }
-
   QDELTA_DEVICE static void add_outputs(const WyFactors& wy, Fragment<T> (&d_out)[4],
                                         Block (&d_u)[4]) {
 #pragma unroll
     for (int b = 0; b < 4; ++b) d_u[b] = d_u[b] * Block::by_column(wy.write_weight + 16 * b);
     warpgroup::fence_operand(d_u);
-    start_triangle(Triangle::p, wy, d_u, d_out, true);
+    start_triangle_on_right(Triangle::p, wy, d_u, d_out, true);
     warpgroup::wait(d_u);
-  }
-
-  QDELTA_DEVICE void solve(const Operands<T>& in, const Block (&d_u)[4], Block (&d_v)[4]) {
-    const bool has_t_low = in.wy.has_t_low != 0;
-    Fragment<T> rounded[4];
-#pragma unroll
-    for (int b = 0; b < 4; ++b) rounded[b] = Fragment<T>(d_u[b]);
-    start_triangle(Triangle::t, in.wy, d_v, rounded, false);
-    this->decay_late(in.wy);
-    warpgroup::wait(d_v);
-    if (!has_t_low) return;
-    for_each_lower([&](int i, int j) {
-      multiply_add(d_v[j], rounded[i], in.low_half_of_t(i, j).transposed());
-    });
   }
 
   QDELTA_DEVICE void update(const Operands<T>& in, const Fragment<T> (&d_out)[4],

@@ -25,7 +25,8 @@ inline Index count_segments(const Queue& queue, const Problem& p, const Plan& pl
   if (p.options.batch_invariant) return 1;
   const Capacity gpu = plan.fused ? fused_capacity(queue, p) : scan_capacity(queue, p);
   const Index states = plan.scans * p.shape.batch * p.shape.value_heads;
-  const Segments best = plan_segments(gpu, states, plan.key_panels, plan.value_panels, chunks);
+  const Index maps = map_panels(p.shape, !plan.fused && plan.scans == 1);
+  const Segments best = plan_segments(gpu, states, maps, plan.value_panels, chunks);
   const double whole = plan_scan_blocks(gpu, states, plan.value_panels, chunks).time;
   const bool unlikely = plan.fused && p.shape.sequences > p.shape.batch;
   return unlikely && best.time * kPackedSegmentGain > whole ? 1 : best.count;
@@ -77,8 +78,7 @@ void launch_chunked(const Queue& queue, const Problem& p, Plan plan) {
     plan.keeps_states = plan.member == p.query_group_size() - 1;
     if (!plan.fused) launch_first_pass<T>(queue, p, plan);
     if (plan.maps) {
-      plan.fused ? launch_fused_scan<T>(queue, p, plan, true)
-                 : launch_state_scan<T, true>(queue, p, plan);
+      plan.fused ? launch_fused_scan<T>(queue, p, plan, true) : launch_map_scan<T>(queue, p, plan);
       launch_segment_scan(queue, p, plan, {{{p.initial, plan.maps}}});
     }
     plan.fused ? launch_fused_scan<T>(queue, p, plan, false)

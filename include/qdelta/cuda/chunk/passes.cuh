@@ -3,6 +3,7 @@
 #pragma once
 
 #include "qdelta/cuda/chunk/fused_scan.cuh"
+#include "qdelta/cuda/chunk/map_scan.cuh"
 
 namespace qdelta::detail::gpu {
 
@@ -20,22 +21,35 @@ inline const char* fused_scan_obstacle(const Gpu& gpu, const Problem& p) {
              : "a per-key decay is not contiguous along K and aligned to 16 bytes";
 }
 
-/// Packed sequences count as equally long.
-inline bool fusing_pays(const Queue& queue, const Problem& p) {
+/// The tokens of a sequence, with its chunks filled up where a snapshot cuts them short. Packed
+/// sequences count as equally long.
+inline Index padded_length(const Problem& p, Index chunk) {
+  const Index length = ceil_div(p.shape.batch * p.shape.tokens, p.shape.sequences);
+  if (!snapshots_between_chunks(p, chunk)) return length;
+  return length * round_up(p.snapshot_every, chunk) / p.snapshot_every;
+}
+
+/// Estimated, for a forward call.
+inline double microseconds(const Queue& queue, const Problem& p, bool fused) {
   const Shape& s = p.shape;
-  const bool per_key = p.decay == Decay::per_key;
+  const Index states = s.sequences * s.value_heads;
+  const Index chunks = ceil_div(padded_length(p, fused ? kFusedChunk : kChunk), kChunk);
+  const Capacity gpu = fused ? fused_capacity(queue, p) : scan_capacity(queue, p);
+  double time =
+      gpu.costs.microseconds *
+      plan_segments(gpu, states, map_panels(s, !fused), ceil_div(s.value_dim, kPanel), chunks).time;
+  if (fused) return time;
+  for (const View& input : {p.q, p.k, p.v, p.x}) {  // only the fused kernel transposes its inputs
+    if (loads_transposed(p, input)) time += kCopyPerElement * double(input.size());
+  }
+  return time + (p.decay == Decay::per_key ? kPerKeyFirstPass : kFirstPass) *
+                    double(states * chunks) / gpu.multiprocessors;
+}
+
+inline bool fusing_pays(const Queue& queue, const Problem& p) {
   // The two round differently, and this choice depends on the batch.
   if (!queue.architecture.fused_scan || p.options.batch_invariant) return false;
-  const Index states = s.sequences * s.value_heads;
-  const Index chunks = ceil_div(s.batch * s.tokens, kChunk * s.sequences);
-  const auto time = [&](const Capacity& gpu) {
-    return gpu.costs.microseconds * plan_segments(gpu, states, ceil_div(s.key_dim, kPanel),
-                                                  ceil_div(s.value_dim, kPanel), chunks)
-                                        .time;
-  };
-  const double first_pass = (per_key ? kPerKeyFirstPass : kFirstPass) * double(states * chunks) /
-                            queue.gpu.multiprocessors;
-  return time(fused_capacity(queue, p)) < first_pass + time(scan_capacity(queue, p));
+  return microseconds(queue, p, true) < microseconds(queue, p, false);
 }
 
 inline bool takes_fused_scan(const Queue& queue, const Problem& p) {

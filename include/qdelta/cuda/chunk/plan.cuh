@@ -7,8 +7,8 @@
 namespace qdelta::detail::gpu {
 
 /// A backward pass replays the states, and scans their gradients in reverse. The replay of a rule
-/// that does not erase is additive.
-enum class ScanKind : int { forward, replay, additive, reverse };
+/// that does not erase is additive. `map` finds the affine map of a segment.
+enum class ScanKind : int { forward, replay, additive, reverse, map };
 
 struct Plan {
   Routing routing;

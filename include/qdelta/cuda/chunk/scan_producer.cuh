@@ -73,6 +73,7 @@ struct ScanCall {
 template <ScanKind kKind>
 struct ScanJob {
   static constexpr bool kReversed = kKind == ScanKind::reverse;
+  static constexpr bool kChunksReversed = kReversed || kKind == ScanKind::map;
   ChunkIndex entry;  ///< its index counts segments in the order of the scan
   Sequence whole, segment;
   int chunks;  ///< in the segment
@@ -105,16 +106,16 @@ struct ScanJob {
   }
   /// The c-th in the order of the scan.
   [[nodiscard]] QDELTA_DEVICE Sequence chunk(const Plan& plan, int c) const {
-    return plan.chunks.cut(segment, kReversed ? chunks - 1 - c : c);
+    return plan.chunks.cut(segment, kChunksReversed ? chunks - 1 - c : c);
   }
   /// The first one's index in a [chunks, Hv] array, and the step to the next.
   [[nodiscard]] QDELTA_DEVICE int first_chunk_head(const Problem& p, const Plan& plan) const {
     const int before = plan.chunks.count_in(segment.begin - whole.begin);
-    const int number = entry.first_chunk + before + (kReversed ? chunks - 1 : 0);
+    const int number = entry.first_chunk + before + (kChunksReversed ? chunks - 1 : 0);
     return number * static_cast<int>(p.shape.value_heads) + head;
   }
   QDELTA_DEVICE static int chunk_head_step(const Problem& p) {
-    return static_cast<int>(kReversed ? -p.shape.value_heads : p.shape.value_heads);
+    return static_cast<int>(kChunksReversed ? -p.shape.value_heads : p.shape.value_heads);
   }
 };
 
@@ -151,6 +152,9 @@ int stage_bytes(const Problem& p, int warpgroups) {
   return static_cast<int>(round_up(sizeof(Factors), 1024) + panels * Factors::kTokens * kRowBytes);
 }
 
+/// The most panels of M, and of N, that `map_scan_kernel` has registers for.
+inline constexpr int kMapPanels = 2;
+
 using ScanLoader = TileLoader<kWarpgroup>;
 
 /// Whenever the consumers release a stage, stores its outputs and loads a later chunk into it.
@@ -179,12 +183,17 @@ QDELTA_DEVICE void produce_chunks(const Problem& p, const Plan& plan, const Scan
                     plan.wy_bytes - static_cast<int>(offsetof(WyFactors, write_weight)));
       } else {
         loader.load(&stage.wy(), &plan.wy(chunk_head), plan.wy_bytes);
-        loader.load(vectors.q, config.vectors.q, {chunk, heads.query, 0, kPanels});
+        if (kKind != ScanKind::map || p.lambda) {
+          loader.load(vectors.q, config.vectors.q, {chunk, heads.query, 0, kPanels});
+        }
         if (!config.x_is_k) loader.load(vectors.x, config.vectors.x, {chunk, heads.x, 0, kPanels});
       }
       loader.wait_for_stores();
       // The columns of M lie past the end of V, so they get the zeros that they need.
-      loader.load(stage.values(), config.v, {chunk, job.head, job.first_column, job.warpgroups});
+      loader.load(stage.values(), config.v,
+                  kKind == ScanKind::map
+                      ? TileCoordinates{chunk, job.head, 0, kMapPanels}
+                      : TileCoordinates{chunk, job.head, job.first_column, job.warpgroups});
     });
   }
   for (int c = job.chunks; c < job.chunks + config.pipeline.stages; ++c, stage.advance()) {

@@ -67,7 +67,46 @@ struct StateColumns {
         column_stride(states.strides[key_axis + 1]),
         keys(static_cast<int>(states.shape[key_axis])),
         columns(static_cast<int>(min_of(columns, kWarpColumns))) {}
+
+  /// Makes it that many rows, of `length` elements each.
+  QDELTA_DEVICE void transpose(int length) {
+    const Index stride = key_stride;
+    key_stride = column_stride, column_stride = stride, keys = length;
+  }
 };
+
+/// Starts c += a T or c += a P. Without `add`, c is overwritten.
+template <class T>
+QDELTA_DEVICE void start_triangle_on_right(Triangle which, const WyFactors& wy, Block (&c)[4],
+                                           Fragment<T> (&a)[4], bool add) {
+  const Tile<T> tile{const_cast<std::byte*>(wy.triangles)};
+  warpgroup::fence(a);
+#pragma unroll
+  for (int b = 3; b >= 0; --b) {
+#pragma unroll
+    for (int column = 0; column <= b; column += 2) {
+      warpgroup::multiply<2, Over::rows>(c + column, a[b], tile, triangle_row(which, b),
+                                         triangle_column(which, b, column), add || b < 3);
+    }
+  }
+  warpgroup::commit();
+}
+
+/// c = a T. It calls `overlap()` while the tensor cores work.
+template <class T, class Meanwhile>
+QDELTA_DEVICE void solve_from_right(const Operands<T>& in, const Block (&a)[4], Block (&c)[4],
+                                    Meanwhile overlap) {
+  const bool has_t_low = in.wy.has_t_low != 0;
+  Fragment<T> rounded[4];
+#pragma unroll
+  for (int b = 0; b < 4; ++b) rounded[b] = Fragment<T>(a[b]);
+  start_triangle_on_right(Triangle::t, in.wy, c, rounded, false);
+  overlap();
+  warpgroup::wait(c);
+  if (!has_t_low) return;
+  for_each_lower(
+      [&](int i, int j) { multiply_add(c[j], rounded[i], in.low_half_of_t(i, j).transposed()); });
+}
 
 /// `kSpareRegisters` says whether there are enough for all of S rounded, and for loading ahead.
 template <class T, int kPanels, bool kSpareRegisters = (kPanels <= 2)>

@@ -64,12 +64,13 @@ class ScanConsumer {
 /// One warpgroup is the producer, and the others are consumers.
 inline constexpr int kMaxScanThreads = (1 + kTarget.consumer_warpgroups) * kWarpgroup;
 
-template <class T, int kPanels, class Step>
-QDELTA_DEVICE void scan(const ScanCall& call, unsigned block) {
+/// Gives the warps their roles. Each consumer warp calls `consumer(job, its number)`.
+template <class T, int kPanels, ScanKind kKind, class Consumer>
+QDELTA_DEVICE void run_scan_block(const ScanCall& call, unsigned block, Consumer consumer) {
   const auto& [p, plan, config] = call;
   init_pipeline(config.pipeline, ScanLoader::kThreads, kWarpgroup * config.warpgroups(block));
   ptx::wait_for_previous_grid();
-  ScanJob<Step::kKind> job;
+  ScanJob<kKind> job;
   if (!job.find(p, plan, config, block)) return;
   const int warp = warp_uniform(threadIdx.x / kWarp);
   if (warp < 4) {
@@ -77,8 +78,15 @@ QDELTA_DEVICE void scan(const ScanCall& call, unsigned block) {
     produce_chunks<T, kPanels>(p, plan, config, job);
   } else if (warp < 4 + 4 * job.warpgroups) {
     ptx::setmaxnreg<240>();
-    ScanConsumer<T, kPanels, Step>(p, plan, config, job, warp - 4).run();
+    consumer(job, warp - 4);
   }
+}
+
+template <class T, int kPanels, class Step>
+QDELTA_DEVICE void scan(const ScanCall& call, unsigned block) {
+  run_scan_block<T, kPanels, Step::kKind>(call, block, [&](const auto& job, int warp) {
+    ScanConsumer<T, kPanels, Step>(call.p, call.plan, call.config, job, warp).run();
+  });
 }
 
 /// The segments' maps need no outputs, so a replay finds them.
