@@ -87,8 +87,24 @@ TEST_CASE("hard kinds of input go through segments", "[kinds]") {
   Recipe recipe = segmented_recipe();
   recipe.decay = GENERATE(Decay::per_head, Decay::per_key);
   recipe.kind = GENERATE(from_range(kInputKinds));
-  recipe.tokens = 2048;
   check_recipe(recipe);
+}
+
+TEST_CASE("segments lose no accuracy on a repeated key that is never forgotten") {
+  Recipe recipe = segmented_recipe();
+  recipe.rule = Rule::gdn;
+  recipe.kind = GENERATE(InputKind::identical_keys, InputKind::reflecting_keys);
+  recipe.tokens = 8192;
+  recipe.key_dim = recipe.value_dim = 128;
+  Trial trial = tensor_core_trial(recipe);
+  Case c = generate(trial.recipe);
+  fill(c.log_decay, -1e-4);
+  const Results want = expected(c);
+  const double in_segments = relative_error(trial.run(c).final_state, want.final_state);
+  trial.options.batch_invariant = true;
+  const double in_one_piece = relative_error(trial.run(c).final_state, want.final_state);
+  CHECK(in_segments < 1.5 * in_one_piece);
+  CHECK(in_segments < 0.1);
 }
 
 TEST_CASE("snapshots fall within segments, on their ends, and between chunks", "[races]") {

@@ -23,7 +23,7 @@ struct Architecture {
   ScanCosts costs{.microseconds = 0.95,
                   .paired_chunk = 1.5,
                   .block = 8,
-                  .segment_map = 1.1};  ///< measured on Hopper
+                  .segment_map = 2.5};  ///< measured on Hopper
 };
 
 /// By the target that the kernels were compiled for. Code for sm_80 runs on every later GPU, code

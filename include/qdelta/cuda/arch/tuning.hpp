@@ -73,9 +73,9 @@ inline constexpr double kPackedSegmentGain = 1.6;
 
 /// Of the fused kernel on an H200, for 64 tokens. With per-key decay the builders set the pace.
 inline constexpr ScanCosts kFusedCosts{
-    .microseconds = 1.69, .paired_chunk = 1.48, .block = 2, .segment_map = 0.65};
+    .microseconds = 1.69, .paired_chunk = 1.48, .block = 2, .segment_map = 1.7};
 inline constexpr ScanCosts kFusedPerKeyCosts{
-    .microseconds = 4.5, .paired_chunk = 1.22, .block = 1.2, .segment_map = 0.25};
+    .microseconds = 4.5, .paired_chunk = 1.22, .block = 1.2, .segment_map = 0.65};
 /// The microseconds that an SM spends on the first of two passes, for each chunk and head.
 inline constexpr double kFirstPass = 2.2;
 inline constexpr double kPerKeyFirstPass = 7;

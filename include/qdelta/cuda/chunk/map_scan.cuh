@@ -34,13 +34,16 @@ class MapFragment {
 #pragma unroll
     for (int b = 0; b < 4; ++b) keys[b] = keys[b] * Block::by_column(in.wy.write_weight + 16 * b);
     solve_from_right(in, keys, z, [] {});
-    if (in.wy.has_t_low != 0) add_low_half(in.wy, keys, z);
+    // With repeated keys the terms of Z, and of M's update, all but cancel. The error of rounding
+    // them does not lie along the key, so no later write would undo it.
+    const bool ill_conditioned = in.wy.has_t_low != 0;
+    if (ill_conditioned) add_low_half(in.wy, keys, z);
 #pragma unroll
     for (int b = 0; b < 4; ++b) n_.start_write(Fragment<T>(z[b]), in.values, b);
-    start_subtracting(z, in.wy.x_weight, in.vectors.x);
-    if (reads_q) start_subtracting(z, in.wy.q_weight, in.vectors.q);
-    m_.finish_write();
+    subtract(in, reads_q, z, [](const Block& block) { return Fragment<T>(block); });
     n_.finish_write();
+    if (!ill_conditioned) return;
+    subtract(in, reads_q, z, [](const Block& block) { return Fragment<T>::low_half_of(block); });
   }
 
   QDELTA_DEVICE void store(const Plan& plan, Index map, int head) {
@@ -62,8 +65,7 @@ class MapFragment {
     using StateFragment<T, kWidth>::finish_write;
   };
 
-  /// With repeated keys, T amplifies the error of rounding its operand, and no later write would
-  /// undo that.
+  /// Z += (what rounding `keys` loses) T
   QDELTA_DEVICE static void add_low_half(const WyFactors& wy, const Block (&keys)[4],
                                          Block (&z)[4]) {
     Fragment<T> low[4];
@@ -74,12 +76,19 @@ class MapFragment {
     warpgroup::wait(z);
   }
 
-  /// M −= Z Diag(weights) · vectors
-  QDELTA_DEVICE void start_subtracting(const Block (&z)[4], const float* weights, Tile<T> vectors) {
+  /// M −= Z (Diag(x_weight) X + Diag(q_weight) Q)
+  template <class Round>
+  QDELTA_DEVICE void subtract(const Operands<T>& in, bool reads_q, const Block (&z)[4],
+                              Round round) {
+    const auto start = [&](const float* weights, Tile<T> vectors) {
 #pragma unroll
-    for (int b = 0; b < 4; ++b) {
-      m_.start_write(Fragment<T>(z[b] * Block::by_column(weights + 16 * b) * -1), vectors, b);
-    }
+      for (int b = 0; b < 4; ++b) {
+        m_.start_write(round(z[b] * Block::by_column(weights + 16 * b) * -1), vectors, b);
+      }
+    };
+    start(in.wy.x_weight, in.vectors.x);
+    if (reads_q) start(in.wy.q_weight, in.vectors.q);
+    m_.finish_write();
   }
 
   int row_;
