@@ -115,10 +115,10 @@ class EmulatedProducts : public EmulatedPairs<S> {
     InRegisters::multiply_lower(left, parts, right, to);
   }
 
-  void add_shallow_product(detail::Rows<float> left, detail::Rows<float> right, Index rows,
-                           detail::Rows<float> to) {
-    if (on_tiles) return detail::add_shallow_product_on_tiles(tiles_, left, right, rows, to);
-    InRegisters::add_shallow_product(left, right, rows, to);
+  void add_product(detail::Rows<float> left, detail::Rows<float> right, Index rows, Index depth,
+                   detail::Rows<float> to) {
+    if (on_tiles) return detail::add_product_on_tiles(tiles_, left, right, rows, depth, to);
+    InRegisters::add_product(left, right, rows, depth, to);
   }
 
   static void keep_awake() {}

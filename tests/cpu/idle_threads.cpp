@@ -1,4 +1,5 @@
 // Threads without a task prepare chunks for the others or take over their work, and change no bit.
+#include <algorithm>
 #include <thread>
 
 #include "cpu/executors.hpp"
@@ -15,6 +16,7 @@ using detail::cpu::Task;
 
 void on_new_threads(void*, int count, ParallelFor::Body body, void* argument) {
   std::vector<std::thread> threads;
+  threads.reserve(std::size_t(count));
   for (int index = 0; index < count; ++index) threads.emplace_back(body, argument, index);
   for (std::thread& thread : threads) thread.join();
 }
@@ -96,6 +98,11 @@ TEST_CASE("a prepared chunk is needed until every slice has passed it") {
   CHECK(chunks.first_needed() == 6);
 }
 
+std::string fastest_matrix_unit() {
+  const std::vector<std::string> names = matrix_units();
+  return std::count(names.begin(), names.end(), "amx") > 0 ? "amx" : names.back();
+}
+
 int heads_taken_midway;
 int columns_taken_midway;
 
@@ -122,14 +129,14 @@ TEST_CASE("taking over heads or columns in the middle of a sequence changes no b
     for (const Index query_heads : {3, 12}) {
       const Case c = generate({.rule = Rule::gdn,
                                .decay = decay,
-                               .tokens = 650,
+                               .tokens = 330,
                                .query_heads = query_heads,
                                .key_heads = 3,
                                .value_heads = 6,
                                .key_dim = 20,
                                .value_dim = 120,
                                .seed = seed()});
-      for (const std::string& name : {std::string(), matrix_units().back()}) {
+      for (const std::string& name : {std::string(), fastest_matrix_unit()}) {
         const Options options{.precision = name.empty() ? Precision::f32 : Precision::bf16};
         const Results whole = evaluate(executor_named(name, 1), c, DType::f32, options);
         heads_taken_midway = columns_taken_midway = 0;

@@ -87,6 +87,32 @@ TEST_CASE("products in bf16 are within their bounds on every kind of input") {
   }
 }
 
+TEST_CASE("two chunks are joined or not by their decay, and are as accurate either way") {
+  const double limit = detail::cpu::kStrongestJoinedLogDecay / detail::cpu::kMatrixChunk;
+  for (const std::string& name : matrix_units()) {
+    for (const double share : {0.0, 0.1, 0.99, 1.01}) {
+      Case c = generate({.rule = Rule::qdelta,
+                         .tokens = 64 + 41,
+                         .key_dim = 40,
+                         .value_dim = 40,
+                         .dtype = DType::bf16,
+                         .seed = seed()});
+      c.v = Tensor(c.v, DType::f32);
+      for (float& value : c.v.elements<float>()) value *= 0x1p70F;
+      fill(c.log_decay.view(), share * limit);
+      runtime::Cpu cpu = executor_named(name, 1);
+      const Results want = expected(c);
+      const Results got = evaluate(cpu, c, DType::f32, kInBf16);
+      const Results apart =
+          evaluate(cpu, c, DType::f32, {.precision = Precision::bf16, .batch_invariant = true});
+      CAPTURE(name, share);
+      CHECK(relative_error(got.out, want.out) < 0x1p-7);
+      CHECK(relative_error(got.final_state, want.final_state) < 0x1p-7);
+      CHECK(same_bits(got.out, apart.out) == (share > 1));
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<std::string> matrix_units() {

@@ -29,13 +29,14 @@ class Chunk : public Packing<S> {
 
   // One decay per head scales rows of the products, and leaves q and k to be shared among heads.
   // One per key has to go into the operands. Either way:
-  Rows<Real> decayed_pairs;   ///< 2C × K: with `since_start`, the rows Γ_i e_i and Γ_i q_i
-  Real* since_start;          ///< C
-  Rows<Real> decayed_keys;    ///< C × K: with `until_end`, the rows D_Cj k_j
-  Real* until_end;            ///< C
-  StateDecay<S> state_decay;  ///< the diagonal of Γ_C
-  Rows<Real> alpha;           ///< C × K, per key only
-  Rows<Real> ratios;          ///< C × C: D_ij for j ≤ i, per head only
+  Rows<Real> decayed_pairs;    ///< 2C × K: with `since_start`, the rows Γ_i e_i and Γ_i q_i
+  Real* since_start;           ///< C
+  Rows<Real> decayed_keys;     ///< C × K: with `until_end`, the rows D_Cj k_j
+  Real* until_end;             ///< C
+  StateDecay<S> state_decay;   ///< the diagonal of Γ_C
+  Rows<Real> alpha;            ///< C × K, per key only
+  Rows<Real> ratios;           ///< C × C: D_ij for j ≤ i, per head only
+  double total_log_decay = 0;  ///< log Γ_C, per head only
 
   Chunk(const Problem& problem, Arena& arena)
       : state_decay(round_up(problem.shape.key_dim, kLanes), arena),
@@ -129,6 +130,7 @@ class Chunk : public Packing<S> {
     Operands<S>::read_gate(problem_.log_decay, tokens, head, 0, log_decay_);
     double total = 0;
     for (Index i = 0; i < count; ++i) since_start[i] = static_cast<Real>(total += log_decay_[i]);
+    total_log_decay = total;
     Operands<S>::exponentiate(since_start, count);
     state_decay.set_for_all_keys(total);
 

@@ -15,24 +15,26 @@ class MatrixChunk {
   RoundedChunk<S, Products> rounded;
   ChunkWeights<S, Products> weights;
 
-  MatrixChunk(const Problem& problem, Arena& arena)
+  MatrixChunk(const Problem& problem, Arena& arena, Rows<float> room_for_transposed_keys)
       : packing(problem, arena),
         chunk(problem, arena),
-        rounded(problem, arena),
+        rounded(problem, arena, room_for_transposed_keys),
         weights(arena),
         problem_(problem) {}
 
-  /// Sets `rounded` and the Gram matrix. `right` is scratch of K/2 × C.
-  void prepare_vectors(Tokens tokens, Index head, Index query_in_group, Rows<float> right,
+  /// Sets `rounded` and the Gram matrix. Returns whether they have changed, and `right`, K/2 × C,
+  /// then has the keys as a right operand.
+  bool prepare_vectors(Tokens tokens, Index head, Index query_in_group, Rows<float> right,
                        Products& products) {
     if (chunk.per_key()) {
       chunk.prepare(packing, tokens, head, query_in_group);
       rounded.round(chunk);
       rounded.keys_to_right(tokens.count, right);
-      return rounded.transpose_keys(right);
+      rounded.transpose_keys(right);
+      return true;
     }
     const Unpacked missing = packing.claim(problem_, tokens, head, query_in_group);
-    if (!missing.gram) return;
+    if (!missing.gram) return false;
     products.keep_awake();
     rounded.read(tokens, missing);
     products.keep_awake();
@@ -41,6 +43,7 @@ class MatrixChunk {
     products.multiply(rounded.erasing, right, tokens.count, depth, packing.gram.alternate(0));
     products.multiply(rounded.reading, right, tokens.count, depth, packing.gram.alternate(1));
     rounded.transpose_keys(right);
+    return true;
   }
 
   /// Sets the rest. `spare` is scratch of 2C × C.

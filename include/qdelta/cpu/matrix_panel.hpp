@@ -20,33 +20,72 @@ class MatrixPanelStages {
 
  public:
   using Panel = cpu::Panel<S, kBlock / kLanes>;
+  using Operands = MatrixChunk<S, Products>;
 
   MatrixPanelStages(const Problem& problem, Arena& arena, Products& products,
                     Prefetcher& prefetcher)
       : products_(products),
         prefetcher_(prefetcher),
         keys_(problem.shape.key_dim),
+        depth_(round_up(keys_, kBlock) / 2),
         scale_(static_cast<float>(problem.scale)),
-        right_{arena.take<float>(max_of(round_up(keys_, kBlock) / 2, kBlock) * kBlock)},
-        sums_{arena.take<float>(2 * kBlock * kBlock)},
-        residuals_{arena.take<float>(kHalf * kBlock)} {}
+        right_{arena.take<float>((depth_ + kHalf) * kBlock)},
+        sums_{arena.take<float>(3 * kBlock * kBlock)},
+        written_{arena.take<float>(kBlock * kBlock)} {}
 
   // Memory that is free between calls of `run`.
-  [[nodiscard]] Rows<float> spare_pairs() const { return right_.rows(); }        ///< K/2 × C
-  [[nodiscard]] Rows<float> spare_sums() const { return sums_.rows(); }          ///< 2C × C
-  [[nodiscard]] Rows<float> own_residuals() const { return residuals_.rows(); }  ///< C/2 × C
+  [[nodiscard]] Rows<float> spare_pairs() const { return right_.rows(); }  ///< K/2 × C
+  [[nodiscard]] Rows<float> spare_sums() const { return sums_.rows(); }    ///< 2C × C
+  /// C/2 × C, for residuals that no other query head needs.
+  [[nodiscard]] Rows<float> own_residuals() const { return written_.rows(kHalf); }
 
-  /// How often `run` steps the prefetcher.
+  // How often each kind of run steps the prefetcher.
   [[nodiscard]] Index prefetch_steps() const { return (keys_ + 3 * kBlock) / kRowsPerStep; }
+  [[nodiscard]] Index joined_prefetch_steps() const { return (keys_ + 7 * kBlock) / kRowsPerStep; }
 
   /// `residuals` gets R = V − X̄ S in bf16, and has it already if `v` is absent.
-  void run(const MatrixChunk<S, Products>& operands, Panel state, const Block& v,
-           Rows<float> residuals, const MutableBlock& out, bool updates) {
+  void run(const Operands& operands, Panel state, const Block& v, Rows<float> residuals,
+           const MutableBlock& out, bool updates) {
+    round_state(operands.chunk.state_decay, state, updates);
+    solve_and_read(operands, ceil_div(keys_, 2), v, residuals, out, updates);
+    if (!updates) return;
+    round_corrections(operands.chunk.count, 1, written_.rows());
+    products_.add_product(operands.rounded.transposed_keys, written_.rows(), keys_, kHalf,
+                          state.rows());
+  }
+
+  /// Two chunks, for which the state is rounded and updated once. With Ẑ the decayed Z, the state
+  /// between them is Γ₁ (S + K₁ᵀ Ẑ₁ / Γ₁). So the second reads S and Ẑ₁ / Γ₁ in one product, and
+  /// its `since_start` has to include Γ₁. `decay` is Γ₁ Γ₂.
+  void run_joined(const Operands& first, const Operands& second, const StateDecay<S>& decay,
+                  Panel state, const Block& v, const MutableBlock& out) {
+    round_state(decay, state, true);
+    solve_and_read(first, depth_, v, own_residuals(), out, true);
+    round_corrections(kBlock, 1 / first.chunk.state_decay.whole[0], right_.rows(depth_));
+    round_corrections(kBlock, second.chunk.state_decay.whole[0], written_.rows());
+    solve_and_read(second, depth_ + kHalf, v.some_rows(kBlock, kBlock), own_residuals(),
+                   out.some_rows(kBlock, kBlock), true);
+    round_corrections(second.chunk.count, 1, written_.rows(kHalf));
+    products_.add_product(first.rounded.transposed_keys, written_.rows(), keys_, kBlock,
+                          state.rows());
+  }
+
+ private:
+  static constexpr Index kRowsPerStep = 8;
+  /// The rows of v and of the output may all fall in one set of L1, so few can be fetched early.
+  static constexpr Index kRowsAhead = 4;
+
+  // Blocks of C × 32 sums.
+  [[nodiscard]] Panel erased() const { return sums_; }                ///< E S, and then Ẑ
+  [[nodiscard]] Panel read() const { return {sums_[kBlock]}; }        ///< Q S
+  [[nodiscard]] Panel within() const { return {sums_[2 * kBlock]}; }  ///< scale · P Z
+
+  /// Writes the output from `depth` rows of the right operand. With `updates`, it also forms Ẑ.
+  void solve_and_read(const Operands& operands, Index depth, const Block& v, Rows<float> residuals,
+                      const MutableBlock& out, bool updates) {
     const Chunk<S>& chunk = operands.chunk;
     const auto& rounded = operands.rounded;
     const auto& weights = operands.weights;
-    round_state(chunk.state_decay, state, updates);
-    const Index depth = ceil_div(keys_, 2);
     if (v && chunk.erases()) {
       products_.multiply(rounded.erasing, right_.rows(), chunk.count, depth, erased().rows());
     }
@@ -61,25 +100,16 @@ class MatrixPanelStages {
       products_.multiply_lower(weights.to_state, weights.state_parts, residuals, erased().rows());
     }
     if (!is_finite(within()[chunk.count - 1])) redo_causally(weights.to_output, residuals);
-    if (updates) {
-      pair_rows(chunk.count, residuals_.rows(),
-                [z = erased()](Index j, Index at)
-                    QDELTA_INLINE_LAMBDA { return S::load(z[j] + at); });
-      products_.add_shallow_product(rounded.transposed_keys, residuals_.rows(), keys_,
-                                    state.rows());
-    }
     write_output(chunk, out);
+    products_.keep_awake();
   }
 
- private:
-  static constexpr Index kRowsPerStep = 8;
-  /// The rows of v and of the output may all fall in one set of L1, so few can be fetched early.
-  static constexpr Index kRowsAhead = 4;
-
-  // Blocks of C × 32 sums. Each is free again by the time that the next of its uses comes.
-  [[nodiscard]] Panel erased() const { return sums_; }          ///< E S, and then the decayed Z
-  [[nodiscard]] Panel read() const { return {sums_[kBlock]}; }  ///< Q S
-  [[nodiscard]] Panel within() const { return right_; }         ///< scale · P Z
+  /// Makes factor · Ẑ a right operand.
+  void round_corrections(Index count, float factor, Rows<float> to) const {
+    pair_rows(count, to, [factor, z = erased()](Index j, Index at) QDELTA_INLINE_LAMBDA {
+      return Vec(factor) * S::load(z[j] + at);
+    });
+  }
 
   /// Makes a block of a right operand from the `count` rows that `get(row, column)` gives, and
   /// zeros after them.
@@ -211,10 +241,11 @@ class MatrixPanelStages {
   Products& products_;
   Prefetcher& prefetcher_;
   Index keys_;
+  Index depth_;  ///< pairs of keys, to whole blocks
   float scale_;
-  Panel right_;      ///< K/2 × 32 pairs: the state
-  Panel sums_;       ///< 2C × 32
-  Panel residuals_;  ///< C/2 × 32 pairs: R, and then the decayed Z
+  Panel right_;    ///< K/2 × 32 pairs for the state, and C/2 × 32 for Ẑ₁ / Γ₁
+  Panel sums_;     ///< 3C × 32
+  Panel written_;  ///< C × 32 pairs: the Ẑ of up to two chunks
 };
 
 }  // namespace qdelta::detail::cpu

@@ -1,14 +1,12 @@
 // The stages for the chunk loop with products in bf16 on a matrix unit.
 #pragma once
 
-#include <optional>
-
 #include "qdelta/cpu/matrix_panel.hpp"
 
 namespace qdelta::detail::cpu {
 
-/// Moving a state through L1 takes longer than its products on a matrix unit. So a turn of the
-/// chunk loop has several chunks, and a panel goes through all of them before the next one starts.
+/// Rounding a state and moving it through L1 take longer than its products on a matrix unit. So a
+/// turn of the chunk loop has two chunks, which share that work if they can be joined.
 ///
 /// `Products` has the members of `X86PairProducts`.
 template <class S, class Products>
@@ -21,17 +19,17 @@ class MatrixStages {
 
   /// The size of the chunk loop's turns. Query heads that share a state read it between chunks.
   static Index tokens_in_turn(const Problem& problem) {
-    return problem.query_group_size() > 1 ? kMatrixChunk : kMatrixChunksTogether * kMatrixChunk;
+    return problem.query_group_size() > 1 ? kMatrixChunk : 2 * kMatrixChunk;
   }
 
   MatrixStages(const Problem& problem, const Task& /*task*/, Arena& arena, Prefetcher& prefetcher)
       : problem_(with_matrix_chunks(problem)),
         prefetcher_(prefetcher),
-        stages_(problem_, arena, products_, prefetcher) {
-    for (Index n = 0; n * kMatrixChunk < tokens_in_turn(problem); ++n) {
-      chunks_[n].emplace(problem_, arena);
-    }
-  }
+        stages_(problem_, arena, products_, prefetcher),
+        transposed_keys_(arena.take_rows<float>(panel_rows(problem.shape.key_dim), kMatrixChunk)),
+        first_(problem_, arena, transposed_keys_),
+        second_(problem_, arena, second_half(transposed_keys_)),
+        joined_decay_(panel_rows(problem.shape.key_dim), arena) {}
 
   /// Products write whole blocks of rows.
   static Index panel_rows(Index keys) { return round_up(keys, kPairBlock); }
@@ -41,44 +39,55 @@ class MatrixStages {
 
   /// Comes before the first turn.
   void start() const {
-    for (const auto& chunk : chunks_) {
-      if (chunk) chunk->packing.clear();
-    }
+    first_.packing.clear();
+    second_.packing.clear();
   }
 
   /// The unit's work comes first, so that it sleeps only once.
   void prepare(Tokens tokens, Index head, Index query_in_group) {
-    count_ = ceil_div(tokens.count, kMatrixChunk);
-    const auto part = [&](Index n) {
-      const Index done = n * kMatrixChunk;
-      return Tokens{tokens.row, tokens.first + done, min_of(kMatrixChunk, tokens.count - done)};
-    };
-    for (Index n = 0; n < count_; ++n) {
-      chunks_[n]->prepare_vectors(part(n), head, query_in_group, stages_.spare_pairs(), products_);
+    const Tokens early{tokens.row, tokens.first, min_of(tokens.count, kMatrixChunk)};
+    const Tokens late{tokens.row, tokens.first + early.count, tokens.count - early.count};
+    const Rows<float> right = stages_.spare_pairs();
+    const Rows<float> sums = stages_.spare_sums();
+    has_second_ = late.count > 0;
+    // Joining would make the bits depend on whether a prompt is cut between the two.
+    const bool may_join =
+        has_second_ && !first_.chunk.per_key() && !problem_.options.batch_invariant;
+
+    if (has_second_) second_.prepare_vectors(late, head, query_in_group, right, products_);
+    if (first_.prepare_vectors(early, head, query_in_group, right, products_) && may_join) {
+      second_.rounded.multiply_with_earlier_keys(late.count, right, sums, products_);
     }
-    for (Index n = 0; n < count_; ++n)
-      chunks_[n]->prepare_weights(part(n), head, stages_.spare_sums());
+    first_.prepare_weights(early, head, sums);
+    if (has_second_) second_.prepare_weights(late, head, sums);
+
+    joined_ = may_join && first_.chunk.total_log_decay > kStrongestJoinedLogDecay;
+    if (!joined_) return;
+    joined_decay_.set_for_all_keys(first_.chunk.total_log_decay + second_.chunk.total_log_decay);
+    float* since_start = second_.chunk.since_start;
+    S::scale(since_start, first_.chunk.state_decay.whole[0], since_start, kMatrixChunk);
   }
 
   /// Queues what the next `prepare` would read.
   void prefetch(Tokens tokens, Index head, bool after_neighbour) const {
-    const auto& first = *chunks_[0];
-    first.chunk.prefetch(prefetcher_, first.packing, tokens, head, 0, after_neighbour);
+    first_.chunk.prefetch(prefetcher_, first_.packing, tokens, head, 0, after_neighbour);
   }
 
   /// How often `run` steps the prefetcher.
   [[nodiscard]] Index prefetch_steps(Index /*tokens*/) const {
-    return count_ * stages_.prefetch_steps();
+    if (joined_) return stages_.joined_prefetch_steps();
+    return (has_second_ ? 2 : 1) * stages_.prefetch_steps();
   }
 
   /// Takes a panel through the chunks. `kept` serves the query heads that come without `v`.
   void run(Panel state, Panel /*next*/, const Block& v, Rows<float> kept, const MutableBlock& out,
            bool updates) {
+    if (joined_) return stages_.run_joined(first_, second_, joined_decay_, state, v, out);
     const Rows<float> residuals = problem_.query_group_size() > 1 ? kept : stages_.own_residuals();
-    for (Index n = 0; n < count_; ++n) {
-      stages_.run(*chunks_[n], state, v.some_rows(n * kMatrixChunk, kMatrixChunk), residuals,
-                  out.some_rows(n * kMatrixChunk, kMatrixChunk), updates);
-    }
+    stages_.run(first_, state, v, residuals, out, updates);
+    if (!has_second_) return;
+    stages_.run(second_, state, v.some_rows(kMatrixChunk, kMatrixChunk), residuals,
+                out.some_rows(kMatrixChunk, kMatrixChunk), updates);
   }
 
  private:
@@ -87,12 +96,21 @@ class MatrixStages {
     return problem;
   }
 
+  /// An arena that only measures gives no memory to point into.
+  static Rows<float> second_half(Rows<float> keys) {
+    return keys.data == nullptr ? keys : keys.from(0, kMatrixChunk / 2);
+  }
+
   Products products_;
   Problem problem_;
   Prefetcher& prefetcher_;
   Stages stages_;
-  std::optional<MatrixChunk<S, Products>> chunks_[kMatrixChunksTogether];
-  Index count_ = 0;  ///< of the chunks that have been prepared
+  Rows<float> transposed_keys_;  ///< K × C pairs: those of both chunks, side by side
+  MatrixChunk<S, Products> first_;
+  MatrixChunk<S, Products> second_;
+  StateDecay<S> joined_decay_;
+  bool has_second_ = false;
+  bool joined_ = false;
 };
 
 }  // namespace qdelta::detail::cpu

@@ -15,22 +15,22 @@ class RoundedChunk {
   static constexpr Index kHalf = kBlock / 2;
 
  public:
-  // The two halves of `Chunk::decayed_pairs`, each C × K/2.
+  // The two halves of `Chunk::decayed_pairs`, each C × K/2. C/2 more columns follow, for their
+  // products with the keys of the chunk before.
   Rows<float> erasing;
   Rows<float> reading;
   Rows<float> transposed_keys;  ///< K × C/2: `Chunk::decayed_keys`, in pairs of tokens
 
-  RoundedChunk(const Problem& problem, Arena& arena)
-      : problem_(problem),
+  RoundedChunk(const Problem& problem, Arena& arena, Rows<float> room_for_transposed_keys)
+      : transposed_keys(room_for_transposed_keys),
+        problem_(problem),
         operands_(problem),
         depth_(round_up(problem.shape.key_dim, kBlock) / 2),
         staged_(arena.take_rows<float>(kHalf, 2 * depth_)) {
-    const auto take = [&] { return Rows<float>{arena.take<float>(kBlock * depth_), depth_}; };
-    erasing = take();
-    reading = take();
-    transposed_keys = {take().data, kHalf};
+    erasing = arena.take_rows<float>(kBlock, depth_ + kHalf);
+    reading = arena.take_rows<float>(kBlock, depth_ + kHalf);
     const bool keys_apart = problem.x || problem.decay == Decay::per_key;
-    keys_ = keys_apart ? take() : erasing;
+    keys_ = keys_apart ? arena.take_rows<float>(kBlock, depth_) : erasing;
   }
 
   /// Under one decay per head, from the call's tensors.
@@ -63,6 +63,21 @@ class RoundedChunk {
         Products::split_pairs(even, odd);
         S::store(left[2 * d] + at, even);
         S::store(left[2 * d + 1] + at, odd);
+      }
+    }
+  }
+
+  /// Sets the last columns from the earlier chunk's keys as a right operand. `sums` is scratch.
+  void multiply_with_earlier_keys(Index count, Rows<float> right, Rows<float> sums,
+                                  Products& products) const {
+    for (const Rows<float> left : {erasing, reading}) {
+      products.multiply(left, right, count, depth_, sums);
+      for (Index row = 0; row < count; ++row) {
+        for (Index at = 0; at < kHalf; at += kLanes) {
+          const float* from = sums[row] + 2 * at;
+          S::store(left[row] + depth_ + at,
+                   Products::pair_neighbours(S::load(from), S::load(from + kLanes)));
+        }
       }
     }
   }

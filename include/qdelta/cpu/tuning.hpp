@@ -9,8 +9,8 @@ namespace qdelta::detail::cpu {
 inline constexpr Index kDefaultChunk = 16;
 /// On a matrix unit, a chunk is as long as one product of tiles is deep.
 inline constexpr Index kMatrixChunk = 32;
-/// A panel of the state stays in L1 for this many of them.
-inline constexpr Index kMatrixChunksTogether = 2;
+/// Joining two of them divides by the decay of the first, which here costs 12 of 38 decimal orders.
+inline constexpr double kStrongestJoinedLogDecay = -27.6;
 /// With fewer keys a tile is mostly padding, and rounding errors have too few terms to average out.
 inline constexpr Index kFewestMatrixKeys = 16;
 /// T needs more than 8 bits when its squares off the diagonal exceed this share of those on it.

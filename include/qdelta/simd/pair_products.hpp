@@ -3,8 +3,8 @@
 // A row of `left` has `depth` pairs of neighbouring terms, and row d of `right` has terms 2d and
 // 2d + 1 of each of 32 columns. `multiply` sets up to 32 rows of sums to left · right.
 // `multiply_lower` does so for a `left` that is the sum of `parts` lower triangular blocks of 32
-// rows, one below the other. Both may write all 32 rows. `add_shallow_product` adds one of a depth
-// of 16 pairs to any number of rows, which it may round up to whole blocks.
+// rows, one below the other. `add_product` adds left · right to any number of rows. All may round
+// the rows up to whole blocks.
 #pragma once
 
 #include <optional>
@@ -35,6 +35,28 @@ QDELTA_CPU_INLINE void store_block(Tiles& tiles, Rows<float> to) {
   tiles.template store<3>(to.from(kPairTile, kPairTile));
 }
 
+template <class Tiles>
+QDELTA_CPU_INLINE void load_block(Tiles& tiles, Rows<float> from) {
+  tiles.template load<0>(from);
+  tiles.template load<1>(from.from(0, kPairTile));
+  tiles.template load<2>(from.from(kPairTile, 0));
+  tiles.template load<3>(from.from(kPairTile, kPairTile));
+}
+
+/// Adds a product of one tile's depth. Without `loads_right`, that operand is the last one again.
+template <class Tiles>
+QDELTA_CPU_INLINE void add_to_block(Tiles& tiles, Rows<float> left, Rows<float> right,
+                                    bool loads_right) {
+  tiles.template load_once<4>(left);
+  if (loads_right) tiles.template load<6>(right);
+  tiles.template add_product<0, 4, 6>();
+  if (loads_right) tiles.template load<7>(right.from(0, kPairTile));
+  tiles.template add_product<1, 4, 7>();
+  tiles.template load_once<5>(left.from(kPairTile));
+  tiles.template add_product<2, 5, 6>();
+  tiles.template add_product<3, 5, 7>();
+}
+
 /// `Tiles` has the members of `AmxTiles`. The operands are padded with zeros to a depth of whole
 /// tiles.
 template <class Tiles>
@@ -42,14 +64,7 @@ QDELTA_CPU_INLINE void multiply_on_tiles(Tiles& tiles, Rows<float> left, Rows<fl
                                          Index depth, Rows<float> to) {
   zero_block(tiles);
   for (Index d = 0; d < depth; d += kPairTile) {
-    tiles.template load_once<4>(left.from(0, d));
-    tiles.template load<6>(right.from(d, 0));
-    tiles.template add_product<0, 4, 6>();
-    tiles.template load<7>(right.from(d, kPairTile));
-    tiles.template add_product<1, 4, 7>();
-    tiles.template load_once<5>(left.from(kPairTile, d));
-    tiles.template add_product<2, 5, 6>();
-    tiles.template add_product<3, 5, 7>();
+    add_to_block(tiles, left.from(0, d), right.from(d), true);
   }
   store_block(tiles, to);
 }
@@ -58,35 +73,20 @@ template <class Tiles>
 QDELTA_CPU_INLINE void multiply_lower_on_tiles(Tiles& tiles, Rows<float> left, Index parts,
                                                Rows<float> right, Rows<float> to) {
   zero_block(tiles);
-  tiles.template load<6>(right);
-  tiles.template load<7>(right.from(0, kPairTile));
-  for (Index row = 0; row < parts * kPairBlock; row += kPairBlock) {
-    tiles.template load_once<4>(left.from(row));
-    tiles.template add_product<0, 4, 6>();
-    tiles.template add_product<1, 4, 7>();
-    tiles.template load_once<5>(left.from(row + kPairTile));
-    tiles.template add_product<2, 5, 6>();
-    tiles.template add_product<3, 5, 7>();
+  for (Index part = 0; part < parts; ++part) {
+    add_to_block(tiles, left.from(part * kPairBlock), right, part == 0);
   }
   store_block(tiles, to);
 }
 
 template <class Tiles>
-QDELTA_CPU_INLINE void add_shallow_product_on_tiles(Tiles& tiles, Rows<float> left,
-                                                    Rows<float> right, Index rows, Rows<float> to) {
-  tiles.template load<6>(right);
-  tiles.template load<7>(right.from(0, kPairTile));
+QDELTA_CPU_INLINE void add_product_on_tiles(Tiles& tiles, Rows<float> left, Rows<float> right,
+                                            Index rows, Index depth, Rows<float> to) {
   for (Index row = 0; row < rows; row += kPairBlock) {
-    tiles.template load_once<4>(left.from(row));
-    tiles.template load<0>(to.from(row));
-    tiles.template add_product<0, 4, 6>();
-    tiles.template load<1>(to.from(row, kPairTile));
-    tiles.template add_product<1, 4, 7>();
-    tiles.template load_once<5>(left.from(row + kPairTile));
-    tiles.template load<2>(to.from(row + kPairTile));
-    tiles.template add_product<2, 5, 6>();
-    tiles.template load<3>(to.from(row + kPairTile, kPairTile));
-    tiles.template add_product<3, 5, 7>();
+    load_block(tiles, to.from(row));
+    for (Index d = 0; d < depth; d += kPairTile) {
+      add_to_block(tiles, left.from(row, d), right.from(d), row == 0 || depth > kPairTile);
+    }
     store_block(tiles, to.from(row));
   }
 }
@@ -103,9 +103,10 @@ struct RegisterProducts : Pairs {
     multiply_parts(left, parts, right, kPairBlock, to, [](Index row) { return (row + kRows) / 2; });
   }
 
-  static void add_shallow_product(Rows<float> left, Rows<float> right, Index rows, Rows<float> to) {
+  static void add_product(Rows<float> left, Rows<float> right, Index rows, Index depth,
+                          Rows<float> to) {
     multiply_parts(
-        left, 1, right, rows, to, [](Index) { return kPairTile; }, true);
+        left, 1, right, rows, to, [depth](Index) { return depth; }, true);
   }
 
   static void keep_awake() {}
@@ -157,10 +158,10 @@ class X86PairProducts : public Avx512Bf16<S> {
     InRegisters::multiply_lower(left, parts, right, to);
   }
 
-  QDELTA_CPU_INLINE void add_shallow_product(Rows<float> left, Rows<float> right, Index rows,
-                                             Rows<float> to) {
-    if (tiles_) return add_shallow_product_on_tiles(*tiles_, left, right, rows, to);
-    InRegisters::add_shallow_product(left, right, rows, to);
+  QDELTA_CPU_INLINE void add_product(Rows<float> left, Rows<float> right, Index rows, Index depth,
+                                     Rows<float> to) {
+    if (tiles_) return add_product_on_tiles(*tiles_, left, right, rows, depth, to);
+    InRegisters::add_product(left, right, rows, depth, to);
   }
 
   /// Some 1,000 cycles after its last product the unit sleeps, and waking it takes 750. A product
