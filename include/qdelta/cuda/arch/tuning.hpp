@@ -67,6 +67,8 @@ inline constexpr int kPrepareWarps = 4;
 
 /// The most segments into which the context-parallel scan cuts a sequence.
 inline constexpr Index kMaxSegments = 64;
+/// The columns of S in a block of the kernel that applies their maps.
+inline constexpr int kSegmentScanColumns = 8;
 /// Segments slow the fused kernel even if no packed sequence turns out to need them, so they have
 /// to promise this gain.
 inline constexpr double kPackedSegmentGain = 1.6;
@@ -141,9 +143,8 @@ struct Segments {
 inline Segments plan_segments(const Capacity& gpu, Index states, Index map_panels,
                               Index value_panels, Index chunks) {
   Segments best{1, plan_scan_blocks(gpu, states, value_panels, chunks).time};
-  // The kernel that applies the maps has a block for eight columns.
-  const double waves =
-      double(max_of(states * value_panels * kPanel / 8, gpu.multiprocessors)) / gpu.multiprocessors;
+  const Index map_blocks = states * value_panels * kPanel / kSegmentScanColumns;
+  const double waves = double(max_of(map_blocks, gpu.multiprocessors)) / gpu.multiprocessors;
   for (Index count = 2; count <= min_of(kMaxSegments, gpu.multiprocessors / states); ++count) {
     const Index each = ceil_div(chunks, count);
     const double time = plan_scan_blocks(gpu, states * (count - 1), map_panels, each).time +
