@@ -11,8 +11,9 @@ namespace qdelta::detail::gpu {
 ///
 /// `kWide` doubles the columns of a warp, and so the neighbouring bytes that it reads from a
 /// K-first state. A large batch needs that: L2 limits the number of requests before DRAM limits
-/// their bytes.
-template <class T, class Stored, bool kKeysContiguous, bool kPerKey, bool kWide = false>
+/// their bytes. With `kAllKeys`, K is `kMaxDecodeKeys`, which shortens the path to the first load.
+template <class T, class Stored, bool kKeysContiguous, bool kPerKey, bool kWide = false,
+          bool kAllKeys = false>
 class Decoder {
  public:
   static constexpr int kSide = !kKeysContiguous
@@ -64,7 +65,7 @@ class Decoder {
   static constexpr int kSubtiles = kMaxDecodeKeys / kSpan;
 
   [[nodiscard]] QDELTA_DEVICE bool has(int subtile) const {
-    return key_ + kSpan * subtile < c_.key_dim;
+    return kAllKeys || key_ + kSpan * subtile < c_.key_dim;
   }
 
   using StateVector = AlignedVector<Stored, 4>;
@@ -126,7 +127,7 @@ class Decoder {
     token.v = *reinterpret_cast<const uint2*>(c_.v.vector_at<T>(row, t, head_) + column_);
     token.gates = c_.fetch_gates<!kPerKey>(row, t, head_);
     if constexpr (kPerKey) {
-      const int first = min(4 * lane_id(), c_.key_dim - 4);
+      const int first = kAllKeys ? 4 * lane_id() : min(4 * lane_id(), c_.key_dim - 4);
       c_.g.numbers(token.g, c_.g.offset(row, t, head_) + first, 1);
       if (c_.dt_bias.data != nullptr) {
         c_.dt_bias.numbers(token.dt_bias, c_.dt_bias.offset(0, first, head_), c_.dt_bias.token);
@@ -256,7 +257,10 @@ void launch_decode(const Queue& queue, const Problem& p, const Routing& routing)
     using PerKey = Decoder<T, Stored, kKeysContiguous, true>;
     using PerHead = Decoder<T, Stored, kKeysContiguous, false>;
     using Wide = Decoder<T, Stored, kKeysContiguous, false, !kKeysContiguous>;
-    if (p.decay == Decay::per_key) {
+    using AllKeys = Decoder<T, Stored, kKeysContiguous, true, false, sizeof(Stored) == 4>;
+    if (p.decay == Decay::per_key && p.shape.key_dim == kMaxDecodeKeys) {
+      launch_decoder<AllKeys>(queue, p, routing, AllKeys::kColumns);
+    } else if (p.decay == Decay::per_key) {
       launch_decoder<PerKey>(queue, p, routing, PerKey::kColumns);
     } else if (suits_wide_decode(queue.gpu, p, routing)) {
       launch_decoder<Wide>(queue, p, routing, Wide::kColumns);
