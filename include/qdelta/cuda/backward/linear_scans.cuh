@@ -17,6 +17,7 @@ struct LinearScans {
   MutableView d_initial;
   MutableView d_g;
   std::byte* checkpoints;  ///< [chunks, Hv, K / 16] of `LinearStep::Checkpoint`
+  float scale;
   Pipeline pipeline;
 };
 
@@ -144,7 +145,7 @@ QDELTA_DEVICE void scan_both_ways(const Problem& p, const LinearScans& scans, co
       s[b] =
           bits_as<Fragment<T>>(has_keys ? __ldcs(&checkpoint->fragments[b][lane_id()]) : uint4{});
     }
-    consume(stage, [&] { state.reverse(stage, s, static_cast<float>(p.scale)); });
+    consume(stage, [&] { state.reverse(stage, s, scans.scale); });
   }
   if (scans.d_initial) state.store(own_rows(scans.d_initial));
 }
@@ -223,6 +224,7 @@ void launch_linear_backward(const Queue& queue, const BackwardProblem& b, const 
                           transposed(b.wanted.initial_state),
                           b.wanted.log_decay ? plan.gates.gates[0] : MutableView{},
                           plan.checkpoints,
+                          static_cast<float>(p.scale),
                           linear_pipeline(queue.gpu, s)};
   launch(
       queue, s.value_dim <= kPanel ? linear_scans_kernel<T, 1> : linear_scans_kernel<T, 2>,
