@@ -133,7 +133,8 @@ class StateBuffer {
       const int first = offset(Block::row(0), Block::column(0) + int{swapped_});
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
-        first_[e] = reinterpret_cast<float*>(base) + (first ^ offset((e & 2) * 4, (e & 1) + (e & 4) * 2));
+        first_[e] =
+            reinterpret_cast<float*>(base) + (first ^ offset((e & 2) * 4, (e & 1) + (e & 4) * 2));
       }
     }
 
