@@ -18,13 +18,11 @@ struct MapsOfScans {
 };
 
 /// A block has eight columns of S, and a warp sixteen keys of them. A lane's two rows of a patch
-/// are neighbouring keys, since those lie together in memory. It loads `kAhead` columns of M at
-/// once.
-template <int kAhead, int kKeys>
+/// are neighbouring keys, since those lie together in memory.
 class SegmentScan {
  public:
   static constexpr int kColumns = kSegmentScanColumns;
-  static constexpr int kMaxThreads = 2 * kKeys;
+  static constexpr int kThreadsPerKey = 2;
 
   QDELTA_DEVICE void run(const Problem& p, const Plan& plan, const SegmentMaps& scan, Index n,
                          int head, int column) {
@@ -53,11 +51,11 @@ class SegmentScan {
       Rows next = map;
       if (left > Index{2} * plan.segments.tokens) next.first += scan.maps.strides[0];
       state = {};
-      for (int from = 0; from < padded; from += kAhead) {
+      for (int from = 0; from < padded; from += kPanel) {
         const Panel m = ahead;
-        const bool last = from + kAhead == padded;
+        const bool last = from + kPanel == padded;
         ahead = Rows{last ? next.first : map.first, padded, exists}.panel(
-            plan.map_column() + (last ? 0 : from + kAhead));
+            plan.map_column() + (last ? 0 : from + kPanel));
         multiply(state, m, from);
       }
 #pragma unroll
@@ -68,10 +66,10 @@ class SegmentScan {
   }
 
  private:
-  static constexpr int kStride = kKeys + 8;  ///< which avoids bank conflicts
+  static constexpr int kStride = kMaxKeys + 8;  ///< which avoids bank conflicts
 
   struct Panel {
-    Patch<float> patches[kAhead / 8];
+    Patch<float> patches[kPanel / 8];
   };
 
   /// This lane's two rows of a column-major matrix.
@@ -90,7 +88,7 @@ class SegmentScan {
     [[nodiscard]] QDELTA_DEVICE Panel panel(int column) const {
       Panel panel;
 #pragma unroll
-      for (int i = 0; i < kAhead / 8; ++i) panel.patches[i] = patch(column + 8 * i);
+      for (int i = 0; i < kPanel / 8; ++i) panel.patches[i] = patch(column + 8 * i);
       return panel;
     }
     QDELTA_DEVICE void store(int column, const Patch<float>& patch) const {
@@ -98,11 +96,11 @@ class SegmentScan {
     }
   };
 
-  /// sum += m · (`kAhead` keys of S)
+  /// sum += m · (64 keys of S)
   QDELTA_DEVICE void multiply(Patch<float>& sum, const Panel& m, int first_key) {
     const RowMajor<float> state{transposed_, kStride};
 #pragma unroll
-    for (int i = 0; i < kAhead / 8; ++i) {
+    for (int i = 0; i < kPanel / 8; ++i) {
       multiply_add(sum, PreciseLeft<float>(m.patches[i]),
                    PreciseRight<float>(state.over_columns(0, first_key + 8 * i)));
     }
@@ -112,7 +110,7 @@ class SegmentScan {
 };
 
 template <class SegmentScan>
-__global__ void __launch_bounds__(SegmentScan::kMaxThreads)
+__global__ void __launch_bounds__(SegmentScan::kThreadsPerKey* kMaxKeys)
     segment_scan_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan plan,
                         const __grid_constant__ MapsOfScans maps) {
   __shared__ SegmentScan segment_scan;
@@ -131,12 +129,13 @@ __global__ void __launch_bounds__(SegmentScan::kMaxThreads)
 inline void launch_segment_scan(const Queue& queue, const Problem& p, const Plan& plan,
                                 const MapsOfScans& maps) {
   const Index sequences = min_of(p.shape.sequences, plan.maps.shape[0]);
-  const Index blocks = sequences * p.shape.value_heads * (p.shape.value_dim / kSegmentScanColumns);
-  launch(queue,
-         plan.key_panels == 2 ? segment_scan_kernel<SegmentScan<2 * kPanel, 2 * kPanel>>
-                              : segment_scan_kernel<SegmentScan<kPanel, kMaxKeys>>,
-         {.blocks = blocks, .threads = 2 * plan.key_panels * kPanel, .rows = plan.scans}, p, plan,
-         maps);
+  const Index blocks =
+      sequences * p.shape.value_heads * (p.shape.value_dim / SegmentScan::kColumns);
+  launch(queue, segment_scan_kernel<SegmentScan>,
+         {.blocks = blocks,
+          .threads = SegmentScan::kThreadsPerKey * plan.key_panels * kPanel,
+          .rows = plan.scans},
+         p, plan, maps);
 }
 
 }  // namespace qdelta::detail::gpu
