@@ -5,6 +5,7 @@
 
 #include "qdelta/cpu/panel.hpp"
 #include "qdelta/cpu/prepared_chunks.hpp"
+#include "qdelta/simd/processor.hpp"
 
 namespace qdelta::detail::cpu {
 
@@ -88,7 +89,8 @@ class FmaStages {
       }
       stages.read(state, z, out.as<Real>());
     }
-    if (updates) stages.update_state(state, z, state, spare_, address_of(next.data));
+    if (!updates) return;
+    stages.update_state(state, z, state, spare_, states_stay_in_l2_ ? 0 : address_of(next.data));
   }
 
  private:
@@ -106,6 +108,8 @@ class FmaStages {
   Panel spare_;
   const Chunk<S>* chunk_ = nullptr;  ///< the one that has been prepared
   Index chunks_started_ = 0;
+  /// Intel's processors with AVX-512 have room for them beside the inputs.
+  bool states_stay_in_l2_ = sizeof(typename S::Vec) == 64 && amd_family<S>() == 0;
 };
 
 }  // namespace qdelta::detail::cpu

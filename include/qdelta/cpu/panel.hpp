@@ -48,7 +48,7 @@ class PanelStages {
   }
 
   /// to = Γ_C from + leftᵀ · right. The product is summed first, so the state is rounded once.
-  /// A panel's worth of memory is fetched from `next` meanwhile.
+  /// A panel's worth of memory is fetched from `next` meanwhile, unless that is 0.
   void decay_and_add(Panel from, Rows<Real> left, Panel right, Index depth, Panel to,
                      Address next) const {
     const StateDecay<S>& split = chunk_.state_decay;
@@ -56,7 +56,7 @@ class PanelStages {
     const Real* excess = split.is_split ? split.excess : nullptr;
     for_each_tile<kShallowTileRows<S, kVectors>>(
         keys_, [&]<int kRows>(Index first, Constant<kRows>) QDELTA_INLINE_LAMBDA {
-          fetch<kRows * Panel::kRowBytes>(next + first * Panel::kRowBytes);
+          if (next != 0) fetch<kRows * Panel::kRowBytes>(next + first * Panel::kRowBytes);
           PanelTile<kRows> tile;
           tile.add_product(as_left_transposed(left.from(0, first)), right.rows(), depth);
           // Row by row, or g++ would load all of `from` ahead of the branch, and spill it.
