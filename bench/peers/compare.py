@@ -47,7 +47,8 @@ SHAPES = (
 )
 BF16_SHAPES = (Shape("bf16", 1, 2048, 16, 32, 128, 128), Shape("bf16", 1, 16384, 1, 1, 128, 128))
 TURN_SECONDS = 0.15
-PAUSE_SECONDS = 0.05  # lets the threads of the last contender stop spinning
+PAUSE_SECONDS = 0.01
+MOST_PAUSES = 50
 
 Makers = dict[str, Callable[[Workload, int], Contender]]
 
@@ -73,12 +74,21 @@ def agreeing_contenders(
     return contenders
 
 
+def wait_for_idle_threads() -> None:
+    """Those of the last contender spin for a while, and would take cores from the next."""
+    for _ in range(MOST_PAUSES):
+        before = time.process_time()
+        time.sleep(PAUSE_SECONDS)
+        if time.process_time() - before < PAUSE_SECONDS / 10:
+            return
+
+
 def fastest_times(contenders: dict[str, Contender], rounds: int) -> dict[str, float]:
     """They take turns, so that a busy spell of the machine falls on all alike."""
     best = dict.fromkeys(contenders, math.inf)
     for _ in range(rounds):
         for name, contender in contenders.items():
-            time.sleep(PAUSE_SECONDS)
+            wait_for_idle_threads()
             end = time.perf_counter() + TURN_SECONDS
             while (start := time.perf_counter()) < end:
                 contender.run()
