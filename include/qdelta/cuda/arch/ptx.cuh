@@ -121,12 +121,6 @@ QDELTA_DEVICE void cp_async_if(bool exist, void* to, const void* from) {
       "l"(from), "r"(int{exist})
       : "memory");
 }
-/// This one reads only the first `bytes`, and writes zeros after them.
-QDELTA_DEVICE void cp_async_part(void* to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(bytes)
-               : "memory");
-}
 QDELTA_DEVICE void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -18,6 +18,7 @@ struct SubchunkGram {
   template <class Builder>
   QDELTA_DEVICE void add_to(const Builder& builder, int subchunk) const {
     builder.add_block(subchunk, own.xk, own.whole_qk());
+    __syncthreads();
 #pragma unroll
     for (int d = 0; d < 3; ++d) {
       if (d < subchunk) builder.add_block(subchunk - 1 - d, xk[d], qk[d]);

@@ -31,8 +31,8 @@ class WarpgroupBuilder {
   QDELTA_DEVICE WarpgroupBuilder(const Problem& p, const GramWeights<kChunk>& weights, int row)
       : erases_(p.x_kind != XKind::none), weights_(weights), row_(row) {}
 
-  /// Takes block j of this warp's rows of X Kᵀ and Q Kᵀ. That on the diagonal comes first, so the
-  /// warp that has no other can invert them all in the meantime.
+  /// Takes block j of this warp's rows of X Kᵀ and Q Kᵀ. That on the diagonal comes first, and then
+  /// a barrier, so the warp that has no other can invert them all in the meantime.
   QDELTA_DEVICE void add_block(int j, const Block& xk, const Block& qk) const {
     const GramWeights<kChunk>& s = weights_;
     const auto rows = [&](const float* numbers) { return Block::by_row(numbers + 16 * row_); };
@@ -46,7 +46,6 @@ class WarpgroupBuilder {
             Block::of([&](int e) { return within(e, 1) ? minus_a[e] : float(within(e, 0)); }));
     } else if (j == row_) {
       shared().diagonal.store(row_, minus_a);
-      (row_ == 0 ? ptx::named_barrier_sync : ptx::named_barrier_arrive)(1, kWarpgroup);
     } else {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {

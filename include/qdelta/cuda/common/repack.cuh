@@ -78,8 +78,15 @@ __global__ void __launch_bounds__(kThreads)
     const int at = (first + threadIdx.x) % kVectors * 8;
     const int token = at - skipped(column);
     if (column >= tile.columns || token >= tile.tokens) continue;
-    ptx::cp_async_part(&runs[column % 8][column / 8][at], corner + column * stride + token,
-                       2 * min(tile.tokens - token, 8));
+    std::uint16_t* const to_shared = &runs[column % 8][column / 8][at];
+    const std::uint16_t* const vector = corner + column * stride + token;
+    const Index left = from.shape[1] - tile.first_token - token;
+    if (left >= 8) {
+      ptx::cp_async(to_shared, vector);
+      continue;
+    }
+#pragma unroll
+    for (int i = 0; i < 7; ++i) to_shared[i] = i < left ? __ldcs(vector + i) : 0;  // the run's end
   }
   ptx::cp_async_wait_all();
   __syncthreads();
