@@ -89,6 +89,52 @@ TEST_CASE("fused: a long sequence among many short ones is cut into segments") {
   trial.check_close(run_fused(c, gpu()), expected(c));
 }
 
+TEST_CASE("fused: the warpgroups of a long packed sequence get an SM each", "[races]") {
+  gpu();
+  runtime::StagedCuda eight({.limits = {gpu_limits().shared_bytes, 8}});
+  Recipe recipe = fused_recipe(Decay::per_head);
+  recipe.lengths = {17, 40, 1, 333, 0, 33, 64, 90};
+  recipe.value_heads = 2;
+  SECTION("through buffers") {}
+  SECTION("with states that they do not take") { recipe.key_dim = 72; }
+  SECTION("with several blocks to a state") {
+    recipe.query_heads = recipe.key_heads = recipe.value_heads = 1;
+    recipe.value_dim = 200;
+  }
+  const Trial trial = tensor_core_trial(recipe);
+  const Case c = generate(trial.recipe);
+  trial.check_close(run_fused(c, eight), expected(c));
+}
+
+TEST_CASE("fused: frequent snapshots pass through buffers", "[races]") {
+  Recipe recipe = fused_recipe(Decay::per_head);
+  recipe.key_dim = 112;
+  recipe.value_dim = 104;
+  const bool values_first = GENERATE(false, true);
+  if (values_first) recipe.lengths = {200, 0, 16, 333, 90};
+  const Trial trial = tensor_core_trial(recipe);
+  const Case c = generate(trial.recipe);
+  const Index every = GENERATE(16, 80);
+  Dims shape = state_shape(c.shape()).with(1, c.shape().tokens / every);
+  if (values_first) std::swap(shape[3], shape[4]);
+  const auto states = [&](Tensor& snapshots, Tensor& final) {
+    return States{.initial = c.initial_state,
+                  .final = final,
+                  .snapshots = values_first ? snapshots.view().transposed(3, 4) : snapshots.view(),
+                  .snapshot_every = every};
+  };
+  Tensor got_snapshots(shape, DType::f32), want_snapshots(shape, DType::f64);
+  Results got = c.blank_results(DType::bf16, DType::f32);
+  Results want = c.blank_results(DType::f64, DType::f64);
+  const States on_gpu = states(got_snapshots, got.final_state);
+  if (has_fused_kernel())
+    CHECK(explain(small_gpu(), c.inputs(), on_gpu, got.out).kernel == std::string("chunked-fused"));
+  forward(small_gpu(), c.inputs(), on_gpu, got.out);
+  forward(runtime::Reference{}, c.inputs(), states(want_snapshots, want.final_state), want.out);
+  trial.check_close(got, want);
+  trial.check_close(got_snapshots, want_snapshots);
+}
+
 TEST_CASE("fused or not, a per-key g in 16 bits gives the bits of the same numbers in f32",
           "[races]") {
   Recipe recipe = fused_recipe(Decay::per_key);
@@ -144,6 +190,40 @@ TEST_CASE("fused: inputs with time innermost need no copy, and give the same bit
   in.q = q.view().transposed(1, 3);
   in.k = k.view().transposed(1, 3);
   in.v = v.view().transposed(1, 3);
+  Results got = c.blank_results(c.v.dtype(), DType::f32);
+  const States states = c.states(got.final_state);
+  if (has_fused_kernel())
+    CHECK(explain(small_gpu(), in, states, got.out).reason ==
+          std::string(choice_on(small_gpu(), c).reason));
+  forward(small_gpu(), in, states, got.out);
+  CHECK(same_bits(got.out, want.out));
+  CHECK(same_bits(got.final_state, want.final_state));
+}
+
+TEST_CASE("fused: so do runs of tokens that start anywhere", "[races]") {
+  const Index stride = GENERATE(range(117, 125));
+  const Index skipped = stride % 3;
+  Recipe recipe = fused_recipe(Decay::per_head);
+  recipe.tokens = stride - 2 * skipped;
+  recipe.key_dim = stride % 2 == 0 ? 40 : 120;
+  recipe.value_dim = stride < 120 ? 56 : (stride < 123 ? 128 : 200);
+  const Case c = generate(tensor_core_trial(recipe).recipe);
+  const Results want = run_fused(c);
+
+  std::vector<Tensor> buffers;  // with NaN between the runs
+  buffers.reserve(3);
+  Inputs in = c.inputs();
+  for (View* input : {&in.q, &in.k, &in.v}) {
+    const Dims& s = input->shape;
+    const MutableView runs =
+        buffers.emplace_back(poisoned({s[0], s[2], s[3], stride}, input->dtype))
+            .view()
+            .slice(3, skipped, skipped + s[1])
+            .transposed(1, 3)
+            .transposed(2, 3);
+    copy(*input, runs);
+    *input = runs;
+  }
   Results got = c.blank_results(c.v.dtype(), DType::f32);
   const States states = c.states(got.final_state);
   if (has_fused_kernel())

@@ -184,10 +184,10 @@ inline ForwardChoice choose_kernel(const Queue& queue, const Problem& p) {
   const char* obstacle = wanted ? tensor_core_obstacle(queue.gpu, p) : nullptr;
   const bool mixed = p.commit || (p.cu_seqlens && method != Method::chunked);
   if (wanted && obstacle == nullptr) {
-    const bool fused = takes_fused_scan(queue, p);
-    const char* unfused = fusing_pays(queue, p) ? fused_scan_obstacle(queue.gpu, p) : nullptr;
     Arena count;
-    const Problem read = with_aligned_rows(p, count, fused);
+    const Problem read = with_aligned_rows(p, count, takes_fused_scan(queue, p));
+    const bool fused = takes_fused_scan(queue, read);  // it may pay only once they are copied
+    const char* unfused = fusing_pays(queue, read) ? fused_scan_obstacle(queue.gpu, read) : nullptr;
     const bool copies = count.used() > 0;
     return {{.kernel = fused                      ? "chunked-fused"
                        : queue.architecture.wgmma ? "chunked-wgmma"

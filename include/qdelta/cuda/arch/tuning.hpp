@@ -33,6 +33,8 @@ inline constexpr int kMaxFusedStages = 10;
 /// buffers of states. It fetches the next state this many chunks before the end of a sequence.
 inline constexpr Index kMaxBufferedTokens = 320;
 inline constexpr int kStateFetchLead = 2;
+/// Snapshots that are no further apart than this leave through those buffers.
+inline constexpr Index kMaxBufferedSnapshotTokens = 256;
 /// The largest K of the decode kernel, and its warps per block for each layout of the state.
 inline constexpr int kMaxDecodeKeys = 128;
 inline constexpr int kDecodeWarpsKv = 2;
@@ -73,11 +75,14 @@ inline constexpr int kSegmentScanColumns = 8;
 /// to promise this gain.
 inline constexpr double kPackedSegmentGain = 1.6;
 
-/// Of the fused kernel on an H200, for 64 tokens. With per-key decay the builders set the pace.
+/// Of the fused kernel on an H200, for 64 tokens. With per-key decay or shifted runs, the builders
+/// set the pace.
 inline constexpr ScanCosts kFusedCosts{
     .microseconds = 1.69, .paired_chunk = 1.48, .block = 2, .segment_map = 1.7};
 inline constexpr ScanCosts kFusedPerKeyCosts{
     .microseconds = 4.5, .paired_chunk = 1.22, .block = 1.2, .segment_map = 0.65};
+inline constexpr ScanCosts kFusedShiftedCosts{
+    .microseconds = 3, .paired_chunk = 1.35, .block = 1.1, .segment_map = 1};
 /// The microseconds that an SM spends on the first of two passes, for each chunk and head.
 inline constexpr double kFirstPass = 2.2;
 inline constexpr double kPerKeyFirstPass = 7;

@@ -47,6 +47,7 @@ inline Plan make_plan(const Queue& queue, const Problem& p, Arena& arena, Index 
   const Index chunk = plan.fused ? kFusedChunk : kChunk;
   const Index period = snapshots_between_chunks(p, chunk) ? p.snapshot_every : chunk;
   plan.chunks = take_chunk_indices(arena, p, chunk, period, shortest);
+  plan.chunks_per_snapshot = static_cast<int>(ceil_div(min_of(p.snapshot_every, s.tokens), chunk));
   const Index segments =
       count_segments(queue, p, plan, ceil_div(plan.chunks.per_row * chunk, kChunk));
   const Index periods = ceil_div(ceil_div(s.tokens, period), segments);

@@ -1,7 +1,7 @@
 // The builder warps of the fused kernel, which compute a chunk's WY factors within its stage.
 #pragma once
 
-#include "qdelta/cuda/chunk/fused_stage.cuh"
+#include "qdelta/cuda/chunk/shifted_runs.cuh"
 #include "qdelta/cuda/chunk/staged_gates.cuh"
 #include "qdelta/cuda/chunk/subchunk_decay.cuh"
 #include "qdelta/cuda/chunk/wy_builder.cuh"
@@ -82,14 +82,18 @@ QDELTA_DEVICE void transpose_inputs(const FusedStage<T, kPanels, kPerKey>& stage
   transpose(stage.values(), config.v, config.warpgroups(0));
 }
 
-template <class T, int kPanels, bool kPerKey>
+template <FusedForm kForm, class T, int kPanels, bool kPerKey>
 QDELTA_DEVICE void build_factors(const Problem& p, const FusedStage<T, kPanels, kPerKey>& stage) {
   constexpr int kKeys = kPanels * kPanel;
   FusedFactors<kPerKey>& wy = stage.wy();
   const Vectors<T> vectors = stage.vectors();
   const auto wait_for_vectors = [&] {
     wy.loaded.wait(stage.phase);
-    if (stage.config.transposes) transpose_inputs<T, kPanels, kPerKey>(stage);
+    if constexpr (kForm == FusedForm::shifted) {
+      ShiftedRuns<T, kPanels>(stage).transpose();
+    } else if (stage.config.transposes) {
+      transpose_inputs<T, kPanels, kPerKey>(stage);
+    }
   };
   WyBuilder<T, FusedFactors<kPerKey>, kPerKey> builder(p, wy.weights, wy.triangles);
   if constexpr (kPerKey) {

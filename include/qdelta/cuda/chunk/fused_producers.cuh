@@ -1,13 +1,19 @@
 // The warps of the fused kernel that touch device memory, apart from the states.
 #pragma once
 
-#include "qdelta/cuda/chunk/fused_stage.cuh"
 #include "qdelta/cuda/chunk/key_gates.cuh"
+#include "qdelta/cuda/chunk/shifted_runs.cuh"
 
 namespace qdelta::detail::gpu {
 
+/// That take part in a job.
+template <FusedForm kForm>
+QDELTA_DEVICE int warpgroups_of(const ScanConfig& config, const FusedJob& job) {
+  return kForm == FusedForm::serving ? job.warpgroups : config.warpgroups(0);
+}
+
 /// By one thread.
-template <bool kTransposes, class T, int kPanels, bool kPerKey>
+template <FusedForm kForm, bool kTransposes, class T, int kPanels, bool kPerKey>
 QDELTA_DEVICE void load_job(const ScanCall& call, const FusedJob& job, int entry,
                             FusedStage<T, kPanels, kPerKey>& stage) {
   const auto& [p, plan, config] = call;
@@ -18,6 +24,10 @@ QDELTA_DEVICE void load_job(const ScanCall& call, const FusedJob& job, int entry
     wy.stored.wait(stage.phase ^ 1);
     wy.chunk = {chunk, entry, heads.value, heads.out};
     wy.announced.arrive();
+    if constexpr (kForm == FusedForm::shifted) {
+      ShiftedRuns<T, kPanels>(stage).load(chunk, heads, job.first_column);
+      continue;
+    }
     const Vectors<T> vectors = stage.vectors();
     TmaLoader loader(wy.loaded);
     loader.load<kTransposes>(vectors.k, config.vectors.k, {chunk, heads.key, 0, kPanels});
@@ -25,7 +35,7 @@ QDELTA_DEVICE void load_job(const ScanCall& call, const FusedJob& job, int entry
     if (p.x) loader.load<kTransposes>(vectors.x, config.vectors.x, {chunk, heads.x, 0, kPanels});
     // The columns of M lie past the end of V, so they get the zeros that they need.
     loader.load<kTransposes>(stage.values(), config.v, {chunk, heads.value, job.first_column, 1});
-    if (config.paired_states > 0) {
+    if (warpgroups_of<kForm>(config, job) == 2) {
       loader.load<kTransposes>(stage.values(1), config.v,
                                {chunk, heads.value, job.first_column + kPanel, 1});
     }
@@ -33,22 +43,37 @@ QDELTA_DEVICE void load_job(const ScanCall& call, const FusedJob& job, int entry
   }
 }
 
+/// `ScanJob::find` where the jobs that may be halved are listed twice.
+QDELTA_DEVICE bool find_job_or_half(const ScanCall& call, unsigned number, FusedJob& job) {
+  const auto& [p, plan, config] = call;
+  const unsigned halved = config.halved_blocks;
+  const bool second = number >= halved && number < 2 * halved;
+  if (!job.find(p, plan, config, number < halved ? number : number - halved)) return false;
+  if (number >= 2 * halved || job.whole.length() < config.long_tokens) return !second;
+  job.warpgroups = 1;
+  job.first_column += second ? kPanel : 0;
+  return true;
+}
+
 /// One thread takes the block's jobs one after another, so the chunks of the next are on their way
 /// while the consumers finish the last. Packed sequences differ in length, so blocks take theirs as
 /// they come free.
-template <class T, int kPanels, bool kPerKey>
+template <FusedForm kForm, class T, int kPanels, bool kPerKey>
 QDELTA_DEVICE void load_jobs(const ScanCall& call, FusedJob* jobs) {
   const auto& [p, plan, config] = call;
   WorkCounter* const counter = plan.segments.counter;
   FusedStage<T, kPanels, kPerKey> stage(config);
+  const unsigned halved = kForm == FusedForm::serving ? config.halved_blocks : 0;
   int entry = 0;
-  for (unsigned number = blockIdx.x; number < config.blocks(p, plan);
+  for (unsigned number = blockIdx.x; number < config.blocks(p, plan) + halved;
        number = counter != nullptr ? counter->next() : number + gridDim.x) {
     FusedJob job;
-    if (job.find(p, plan, config, number)) {
+    if (kForm == FusedForm::serving ? find_job_or_half(call, number, job)
+                                    : job.find(p, plan, config, number)) {
       jobs[entry] = job;
-      config.transposes ? load_job<true, T, kPanels, kPerKey>(call, job, entry, stage)
-                        : load_job<false, T, kPanels, kPerKey>(call, job, entry, stage);
+      const bool transposes = kForm != FusedForm::shifted && config.transposes;
+      transposes ? load_job<kForm, true, T, kPanels, kPerKey>(call, job, entry, stage)
+                 : load_job<kForm, false, T, kPanels, kPerKey>(call, job, entry, stage);
       entry = entry + 1 < kJobsInFlight ? entry + 1 : 0;
     } else if (job.entry.sequence < 0) {
       break;  // the table has no gaps
@@ -91,16 +116,16 @@ QDELTA_DEVICE void load_gates(const ScanCall& call, const FusedJob* jobs, FusedF
   wy.weights.template set_gates<kPerKey>(p, gates, static_cast<int>(chunk.length()), head);
 }
 
-template <class T, int kPanels, bool kPerKey>
+template <FusedForm kForm, class T, int kPanels, bool kPerKey>
 QDELTA_DEVICE void store_outputs(const ScanConfig& config, const FusedJob* jobs,
                                  const FusedStage<T, kPanels, kPerKey>& stage) {
   FusedFactors<kPerKey>& wy = stage.wy();
   const FusedChunk chunk = wy.chunk;
   const int column = jobs[chunk.job].first_column;
+  const int panels = warpgroups_of<kForm>(config, jobs[chunk.job]);
   wy.consumed.wait(stage.phase);
   if (config.maps || !ptx::elect_one()) return;
-  TmaLoader::store(stage.values(), config.out,
-                   {chunk.tokens, chunk.out_head, column, config.warpgroups(0)});
+  TmaLoader::store(stage.values(), config.out, {chunk.tokens, chunk.out_head, column, panels});
   TmaLoader::wait_for_stores();
 }
 

@@ -26,11 +26,21 @@ inline constexpr int kBuilderWarps = 4;
 /// A pipeline has at least this many stages, so that each of those warps can be told the end.
 inline constexpr int kMinFusedStages = kBuilderWarps;
 
+/// The builders' code barely fits the instruction cache and their registers, so what only some
+/// calls need is compiled into forms of their own.
+enum class FusedForm : std::uint8_t {
+  plain,
+  per_key,
+  serving,  ///< halves the jobs of long packed sequences, and sends snapshots through buffers
+  shifted,  ///< loads `ShiftedRuns`
+};
+
 /// What the loader announces.
 struct FusedChunk {
   Sequence tokens;
   int job;  ///< among those in flight; negative after the block's last chunk
   int head, out_head;
+  std::uint8_t shifts[3];  ///< for `ShiftedRuns`
 };
 
 template <bool kPerKey>

@@ -43,21 +43,25 @@ class JobStates {
   }
 
   /// Has `scan_chunks(count)` take the state through all the job's chunks, and stores snapshots in
-  /// between.
+  /// between, through `buffer` if that is for them.
   template <class ScanChunks>
-  QDELTA_DEVICE void scan(State& state, ScanChunks scan_chunks) const {
+  QDELTA_DEVICE void scan(State& state, ScanChunks scan_chunks,
+                          const StateBuffer* buffer = nullptr) const {
     if constexpr (kForward) {
       // Tokens are counted from the start of the sequence.
       const auto every = static_cast<unsigned>(p_.snapshots && plan_.keeps_states && !config_.maps
                                                    ? min_of(p_.snapshot_every, kNever)
                                                    : kNever);
       const auto end = static_cast<unsigned>(job_.segment.end - job_.whole.begin);
-      for (auto at = static_cast<unsigned>(job_.segment.begin - job_.whole.begin); at < end;) {
-        const unsigned snapshot = every == kNever ? 0 : at / every;
-        const unsigned due = (snapshot + 1) * every;
-        scan_chunks(every == kNever ? job_.chunks : plan_.chunks.count_in(min(due, end) - at));
-        if (due <= end) store_snapshot(state, snapshot);
-        at = due;
+      const auto begin = static_cast<unsigned>(job_.segment.begin - job_.whole.begin);
+      unsigned snapshot = every == kNever ? 0 : begin / every;
+      int count = every == kNever ? job_.chunks
+                                  : plan_.chunks.count_in(min((snapshot + 1) * every, end) - begin);
+      for (int left = job_.chunks; left > 0;
+           left -= count, count = min(left, plan_.chunks_per_snapshot)) {
+        scan_chunks(count);
+        if ((snapshot + 1) * every <= end) store_snapshot(state, snapshot, buffer);
+        ++snapshot;
       }
     } else {
       scan_chunks(job_.chunks);
@@ -83,9 +87,13 @@ class JobStates {
 
   [[nodiscard]] QDELTA_DEVICE Index sequence() const { return job_.entry.sequence; }
 
-  QDELTA_DEVICE void store_snapshot(State& state, Index number) const {
+  QDELTA_DEVICE void store_snapshot(State& state, Index number, const StateBuffer* buffer) const {
     const Index entry = chunked_snapshot_entry(p_, sequence(), number);
     if (entry < 0) return;
+    if (buffer != nullptr && buffer->all().use == StateBuffers::Use::snapshots) {
+      return buffer->store(state,
+                           {sequence() * buffer->all().sequence_slots + entry, job_.head, column_});
+    }
     state.store({p_.snapshots, 3, p_.snapshots.offset(sequence(), entry, job_.head, 0, column_),
                  p_.shape.value_dim - column_});
   }

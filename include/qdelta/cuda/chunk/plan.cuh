@@ -14,6 +14,7 @@ struct Plan {
   Routing routing;
   ChunkIndices chunks;
   ChunkIndices segments;
+  int chunks_per_snapshot;
   int key_panels;
   int value_panels;
   int scans;          ///< that share a launch: 1 forward, 2 backward

@@ -21,6 +21,10 @@ struct ScanConfig {
   unsigned paired_states;  ///< the first states get blocks of two warpgroups
   Pipeline pipeline;
   bool transposes;  ///< whether an input of the fused kernel has time innermost
+  /// The first so many jobs of the fused kernel become two of one warpgroup each, if their sequence
+  /// has `long_tokens` or more.
+  unsigned halved_blocks;
+  Index long_tokens;
 
   [[nodiscard]] QDELTA_INLINE unsigned pairs() const { return (panels + 1) / 2; }
   [[nodiscard]] QDELTA_INLINE unsigned paired_blocks() const { return paired_states * pairs(); }
@@ -40,6 +44,15 @@ struct ScanConfig {
             .paired;
     const Index states = plan.segments.count * p.shape.value_heads;
     paired_states = static_cast<unsigned>(mixed || paired == 0 ? paired : states);
+  }
+
+  /// Only the device knows whether a packed sequence is so long that SMs would idle until it ends.
+  /// There are SMs for both halves of all that are, and they come first in the table.
+  void halve_long_jobs(const Problem& p, const Plan& plan, const Gpu& gpu) {
+    const Index each = p.shape.value_heads * pairs();
+    long_tokens = ceil_div(2 * each * p.shape.tokens, gpu.multiprocessors);
+    halved_blocks =
+        static_cast<unsigned>(each * min_of(p.shape.tokens / long_tokens, plan.segments.count));
   }
 };
 

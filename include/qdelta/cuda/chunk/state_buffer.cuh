@@ -1,6 +1,6 @@
 // With short sequences, moving the states takes as long as scanning the chunks. Each consumer warp
 // of the fused kernel then has a buffer in shared memory, and TMA moves its columns of S between
-// that and the pools while it computes.
+// that and the pools while it computes. Frequent snapshots leave in the same way.
 #pragma once
 
 #include "qdelta/cuda/chunk/state_fragment.cuh"
@@ -12,9 +12,14 @@ inline constexpr int kStateBlockBytes = 16 * 16 * sizeof(float);
 
 /// The buffers of one launch.
 struct StateBuffers {
-  CUtensorMap initial, final;
+  /// What passes through them: the initial and final states, or the snapshots.
+  enum class Use : std::uint8_t { none, ends, snapshots };
+
+  CUtensorMap source, target;
+  Use use;
   bool keys_are_contiguous;
-  int blocks;  ///< of 16 keys in each buffer; 0 if the call has none
+  int blocks;          ///< of 16 keys in each buffer
+  int sequence_slots;  ///< from one sequence's snapshots to those of the next
 
   [[nodiscard]] QDELTA_INLINE int bytes(int warps) const {
     return warps * blocks * kStateBlockBytes;
@@ -54,7 +59,27 @@ inline StateBuffers describe_state_buffers(const Problem& p, const Plan& plan) {
     const auto suits = [&](const View& pool) { return !pool || suits_state_buffer(pool, axis); };
     if (plan.maps || !(p.initial || p.final) || !suits(p.initial) || !suits(p.final)) continue;
     return {encode_state_map(p.initial, axis, blocks), encode_state_map(p.final, axis, blocks),
-            axis == 2, blocks};
+            StateBuffers::Use::ends, axis == 2, blocks};
+  }
+  return {};
+}
+
+/// None unless the snapshots of all sequences make up one pool that suits them.
+inline StateBuffers describe_snapshot_buffers(const Problem& p, const Plan& plan) {
+  const View& all = p.snapshots;
+  const Index step = p.snapshot_slots ? 0 : all.shape[1];
+  if (all.shape[0] > 1 && all.strides[0] != step * all.strides[1]) return {};
+  View pool{all.data, all.dtype, all.shape.without(0), all.strides.without(0), all.device};
+  pool.shape[0] += step * (all.shape[0] - 1);
+  const int blocks = 4 * plan.key_panels;
+  for (const int axis : {3, 2}) {
+    if (!suits_state_buffer(pool, axis)) continue;
+    return {{},
+            encode_state_map(pool, axis, blocks),
+            StateBuffers::Use::snapshots,
+            axis == 2,
+            blocks,
+            static_cast<int>(step)};
   }
   return {};
 }
@@ -71,39 +96,41 @@ class StateBuffer {
   QDELTA_DEVICE StateBuffer(const StateBuffers& all, std::byte* base, ptx::Mbarrier& loaded)
       : all_(all), base_(base), loaded_(loaded) {}
 
+  [[nodiscard]] QDELTA_DEVICE const StateBuffers& all() const { return all_; }
+
   /// Starts to load the state that the next `exchange` hands out.
   QDELTA_DEVICE void fetch(const PoolColumns& from) {
     filled_ = in_all_lanes(from.slot >= 0);  // so the assembler knows that the lanes agree
     if (!filled_ || !ptx::elect_one()) return;
     ptx::tma_store_wait();
-    at(from, [&](const auto& corner) { ptx::tma_load(base_, all_.initial, corner, loaded_); });
+    at(from, [&](const auto& corner) { ptx::tma_load(base_, all_.source, corner, loaded_); });
     loaded_.arrive_expect_tx(all_.bytes(1));
   }
 
-  /// Starts to store `state`, and replaces it by the one that was fetched. Returns whether one was.
+  /// Starts to store `state`.
+  template <class State>
+  QDELTA_DEVICE void store(State& state, const PoolColumns& to) const {
+    const Places places(all_.keys_are_contiguous, base_);
+    wait_for_store();
+    state.for_each_block([&](int b, Block& block) { places.store(b, places.ordered(block)); });
+    send(to);
+  }
+
+  /// The same, and replaces it by the one that was fetched. Returns whether one was.
   template <class State>
   QDELTA_DEVICE bool exchange(State& state, const PoolColumns& to) {
-    const bool filled = filled_;
+    if (!filled_) return store(state, to), false;
     const Places places(all_.keys_are_contiguous, base_);
-    if (filled) {
-      loaded_.wait(phase_);
-      phase_ ^= 1;
-      state.for_each_block([&](int b, Block& block) {
-        const Block leaving = places.ordered(block);
-        block = places.ordered(Block::of([&](int e) { return places.at(b, e); }));
-        places.store(b, leaving);
-      });
-    } else {
-      wait_for_store();
-      state.for_each_block([&](int b, Block& block) { places.store(b, places.ordered(block)); });
-    }
+    loaded_.wait(phase_);
+    phase_ ^= 1;
     filled_ = false;
-    ptx::fence_async_proxy();
-    __syncwarp();
-    if (to.slot >= 0 && ptx::elect_one()) {
-      at(to, [&](const auto& corner) { ptx::tma_store(base_, all_.final, corner); });
-    }
-    return filled;
+    state.for_each_block([&](int b, Block& block) {
+      const Block leaving = places.ordered(block);
+      block = places.ordered(Block::of([&](int e) { return places.at(b, e); }));
+      places.store(b, leaving);
+    });
+    send(to);
+    return true;
   }
 
   QDELTA_DEVICE static void wait_for_store() {
@@ -112,6 +139,14 @@ class StateBuffer {
   }
 
  private:
+  QDELTA_DEVICE void send(const PoolColumns& to) const {
+    ptx::fence_async_proxy();
+    __syncwarp();
+    if (to.slot >= 0 && ptx::elect_one()) {
+      at(to, [&](const auto& corner) { ptx::tma_store(base_, all_.target, corner); });
+    }
+  }
+
   template <class Move>
   QDELTA_DEVICE void at(const PoolColumns& where, Move move) const {
     const bool keys = all_.keys_are_contiguous;

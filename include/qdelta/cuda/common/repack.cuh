@@ -195,8 +195,10 @@ BasicView<Void> aligned(const Problem& p, const BasicView<Void>& tensor, Arena& 
 
 /// A kernel that `transposes` takes inputs with time innermost as they are.
 inline Problem with_aligned_rows(Problem p, Arena& arena, bool transposes = false) {
+  const bool shifted = loads_shifted(p);
   for (View* input : {&p.q, &p.k, &p.v, &p.x}) {
-    if (!transposes || !loads_transposed(p, *input)) *input = aligned(p, *input, arena);
+    if (transposes && (shifted || loads_transposed(p, *input))) continue;
+    *input = aligned(p, *input, arena);
   }
   p.out = aligned(p, p.out, arena);
   return p;

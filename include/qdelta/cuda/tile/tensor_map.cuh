@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "qdelta/core/overlap.hpp"
 #include "qdelta/core/problem.hpp"
 #include "qdelta/cuda/arch/launch.cuh"
 #include "qdelta/cuda/arch/tuning.hpp"
@@ -84,6 +85,18 @@ inline bool needs_window(const Problem& p) { return p.cu_seqlens || snapshots_be
 inline bool loads_transposed(const Problem& p, const View& tensor) {
   return tensor && !needs_window(p) && !has_aligned_rows(tensor) &&
          has_aligned_rows(tensor.transposed(1, 3));
+}
+
+/// Whether q, k and v have time innermost, in runs that do not all start on 16 bytes, and the fused
+/// kernel can take them so.
+inline bool loads_shifted(const Problem& p) {
+  const auto in_runs = [](const View& tensor) {
+    return tensor.strides[1] == 1 && tensor.strides[0] >= 0 && tensor.strides[2] >= 0 &&
+           tensor.strides[3] > 1 && byte_range(tensor).length < Index{1} << 31;
+  };
+  return !needs_window(p) && !p.x && p.decay != Decay::per_key && in_runs(p.q) && in_runs(p.k) &&
+         in_runs(p.v) &&
+         !(loads_transposed(p, p.q) && loads_transposed(p, p.k) && loads_transposed(p, p.v));
 }
 
 /// A tensor, as a tensor map for TMA and as a view for cp.async.
