@@ -230,7 +230,7 @@ def test_one_warning_for_a_large_call_on_a_slow_kernel():
 
 
 def test_the_workspace_is_torchs_and_goes_back():
-    def outside_torch():
+    def outside_torch():  # of all processes, so this test needs the GPU to itself
         torch.cuda.synchronize()
         free, total = torch.cuda.mem_get_info()
         return total - free - torch.cuda.memory_reserved()
