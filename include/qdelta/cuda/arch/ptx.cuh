@@ -267,20 +267,22 @@ QDELTA_DEVICE void wgmma_wait() {
         : QDELTA_BLOCK(m, 0), QDELTA_BLOCK(m, 1), QDELTA_BLOCK(m, 2), QDELTA_BLOCK(m, 3)           \
         : QDELTA_OPERANDS);                                                                        \
   }
+#define QDELTA_WGMMA_FOR_T            \
+  if constexpr (kIsHalf<T> && kAdd) { \
+    QDELTA_WGMMA("f16", "+f")         \
+  } else if constexpr (kIsHalf<T>) {  \
+    QDELTA_WGMMA("f16", "=f")         \
+  } else if constexpr (kAdd) {        \
+    QDELTA_WGMMA("bf16", "+f")        \
+  } else {                            \
+    QDELTA_WGMMA("bf16", "=f")        \
+  }
 
 /// `b` is a matrix descriptor. Without `kAdd`, c is overwritten.
 template <class T, int kBlocks, bool kAdd, bool kTransposed, class Block>
 QDELTA_DEVICE void wgmma(Block* c, const Word (&a)[4], std::uint64_t b) {
   static_assert(kBlocks == 2 || kBlocks == 4 || kBlocks == 8);
-  if constexpr (kIsHalf<T> && kAdd) {
-    QDELTA_WGMMA("f16", "+f")
-  } else if constexpr (kIsHalf<T>) {
-    QDELTA_WGMMA("f16", "=f")
-  } else if constexpr (kAdd) {
-    QDELTA_WGMMA("bf16", "+f")
-  } else {
-    QDELTA_WGMMA("bf16", "=f")
-  }
+  QDELTA_WGMMA_FOR_T
 }
 #undef QDELTA_WGMMA
 #undef QDELTA_OPERANDS
@@ -307,17 +309,10 @@ QDELTA_DEVICE void wgmma(Block* c, const Word (&a)[4], std::uint64_t b) {
 template <class T, int kBlocks, bool kAdd, bool kTransposedA, bool kTransposedB, class Block>
 QDELTA_DEVICE void wgmma_shared(Block* c, std::uint64_t a, std::uint64_t b) {
   static_assert(kBlocks == 2 || kBlocks == 4);
-  if constexpr (kIsHalf<T> && kAdd) {
-    QDELTA_WGMMA("f16", "+f")
-  } else if constexpr (kIsHalf<T>) {
-    QDELTA_WGMMA("f16", "=f")
-  } else if constexpr (kAdd) {
-    QDELTA_WGMMA("bf16", "+f")
-  } else {
-    QDELTA_WGMMA("bf16", "=f")
-  }
+  QDELTA_WGMMA_FOR_T
 }
 #undef QDELTA_WGMMA
+#undef QDELTA_WGMMA_FOR_T
 #undef QDELTA_OPERANDS
 #undef QDELTA_BLOCK
 
