@@ -186,8 +186,9 @@ inline ForwardChoice choose_kernel(const Queue& queue, const Problem& p) {
   if (wanted && obstacle == nullptr) {
     Arena count;
     const Problem read = with_aligned_rows(p, count, takes_fused_scan(queue, p));
-    const bool fused = takes_fused_scan(queue, read);  // it may pay only once they are copied
-    const char* unfused = fusing_pays(queue, read) ? fused_scan_obstacle(queue.gpu, read) : nullptr;
+    const bool pays = fusing_pays(queue, read);  // it may do so only once they are copied
+    const char* unfused = pays ? fused_scan_obstacle(queue.gpu, read) : nullptr;
+    const bool fused = pays && unfused == nullptr;
     const bool copies = count.used() > 0;
     return {{.kernel = fused                      ? "chunked-fused"
                        : queue.architecture.wgmma ? "chunked-wgmma"

@@ -39,9 +39,9 @@ inline double microseconds(const Queue& queue, const Problem& p, bool fused) {
       gpu.costs.microseconds *
       plan_segments(gpu, states, map_panels(s, !fused), ceil_div(s.value_dim, kPanel), chunks).time;
   if (fused) return time;
+  const bool shifted = loads_shifted(p);
   for (const View& input : {p.q, p.k, p.v, p.x}) {  // only the fused kernel transposes its inputs
-    if (loads_transposed(p, input) || loads_shifted(p))
-      time += kCopyPerElement * double(input.size());
+    if (shifted || loads_transposed(p, input)) time += kCopyPerElement * double(input.size());
   }
   return time + (p.decay == Decay::per_key ? kPerKeyFirstPass : kFirstPass) *
                     double(states * chunks) / gpu.multiprocessors;
